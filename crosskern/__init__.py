@@ -1,0 +1,8 @@
+"""Fused kernels for the Cross layer, AFM attention pooling and FM pooling."""
+
+from crosskern import functional, reference
+from crosskern.modules import AFMPool, Cross, CrossNet, FMPool
+
+__version__ = "0.1.0"
+
+__all__ = ["AFMPool", "Cross", "CrossNet", "FMPool", "functional", "reference"]

@@ -1,0 +1,75 @@
+"""The C++ kernels for CPUs."""
+
+import contextlib
+import ctypes
+import importlib.util
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from crosskern import _operators
+
+operators = _operators.define("crosskern")
+
+_FIX = (
+    "Install a C++17 compiler (GCC or Clang), then reinstall crosskern from its source folder with "
+    "`pip install --no-build-isolation --force-reinstall --no-deps .`"
+)
+
+
+def _load() -> ctypes.CDLL | str:
+    """The library, which registers its kernels as it loads, or else why there is none."""
+    spec = importlib.util.find_spec("crosskern._cpu")
+    if spec is None:
+        log = Path(__file__).parents[1] / "_cpu.error"
+        cause = f": {log.read_text(errors='replace').strip()}" if log.exists() else ""
+        return f"its C++ kernels were not built{cause}. {_FIX}"
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        return f"its C++ kernels did not load: {error}. {_FIX}"
+    library.crosskern_instruction_set_name.restype = ctypes.c_char_p
+    return library
+
+
+_library = _load()
+
+
+def problem(device_type: str) -> str | None:
+    """Why these kernels cannot run on a type of device, if they cannot."""
+    if device_type != "cpu":
+        return f"it takes CPU tensors, and these are on {device_type}"
+    return _library if isinstance(_library, str) else None
+
+
+def _loaded() -> ctypes.CDLL:
+    if isinstance(_library, str):
+        raise RuntimeError(f"crosskern has no instruction set to offer, as {_library}")
+    return _library
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    names = (
+        _loaded().crosskern_instruction_set_name(ctypes.c_size_t(i)) for i in itertools.count()
+    )
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+def instruction_set() -> str:
+    """The one in use."""
+    index: int = _loaded().crosskern_selected_instruction_set()
+    return instruction_sets()[index]
+
+
+@contextlib.contextmanager
+def use_instruction_set(name: str) -> Iterator[None]:
+    """Run the whole process's kernels on one instruction set, to test or time it."""
+    names, before = instruction_sets(), instruction_set()
+    if name not in names:
+        raise ValueError(f"name must be one of {names} on this CPU, but is {name!r}")
+    _loaded().crosskern_select_instruction_set(ctypes.c_size_t(names.index(name)))
+    try:
+        yield
+    finally:
+        _loaded().crosskern_select_instruction_set(ctypes.c_size_t(names.index(before)))

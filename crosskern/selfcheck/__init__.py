@@ -1,0 +1,1 @@
+"""What the demo, the benchmarks and the tests share. None of it is public interface."""

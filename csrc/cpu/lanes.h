@@ -1,0 +1,82 @@
+// Operations across the lanes of vectors: sums, maxima and transposes.
+#pragma once
+
+#include "simd.h"
+
+namespace crosskern::cpu::CROSSKERN_ISA {
+
+// Lane i of the result is lane Pick::lane(i) of a followed by b.
+template <class Pick, class V, int... kLane>
+INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(kLane, sizeof...(kLane))...);
+#else
+  return __builtin_shuffle(a, b, IntVec<Element<V>>{Pick::lane(kLane, sizeof...(kLane))...});
+#endif
+}
+
+template <class Pick, class V>
+INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+}
+
+// With lanes in runs of kRun: the even (or odd) runs of a and of b, in turns.
+template <int kRun, bool kOdd>
+struct Interleave {
+  static constexpr int lane(int i, int lanes) {
+    return (i & ~kRun) + (kOdd ? kRun : 0) + (i & kRun ? lanes : 0);
+  }
+};
+
+template <int kRun>
+struct SwapRuns {
+  static constexpr int lane(int i, int) { return i ^ kRun; }
+};
+
+template <int kRun = 1, class V>
+INLINE V sum_across(V v) {
+  if constexpr (kRun >= kLanes<Element<V>>) return v;
+  else return sum_across<2 * kRun>(v + shuffle<SwapRuns<kRun>>(v, v));
+}
+
+template <int kRun = 1, class V>
+INLINE V max_across(V v) {
+  if constexpr (kRun >= kLanes<Element<V>>) return v;
+  else return max_across<2 * kRun>(max(v, shuffle<SwapRuns<kRun>>(v, v)));
+}
+
+template <int kRun, class V>
+INLINE void merge_sums(V* v) {
+  if constexpr (kRun > 0) {
+    UNROLL for (int i = 0; i < kRun; ++i) {
+      v[i] = shuffle<Interleave<kRun, false>>(v[i], v[i + kRun]) +
+             shuffle<Interleave<kRun, true>>(v[i], v[i + kRun]);
+    }
+    merge_sums<kRun / 2>(v);
+  }
+}
+
+// Lane i of the result is the sum of v[i]: three operations a vector. Overwrites v.
+template <int N, class V>
+INLINE VectorOf<Element<V>, N> lane_sums(V (&v)[N]) {
+  static_assert(N <= kLanes<Element<V>> && (N & (N - 1)) == 0);
+  merge_sums<N / 2>(v);
+  const V sums = sum_across<N>(v[0]);
+  return read<VectorOf<Element<V>, N>>(&sums);
+}
+
+template <int kRun = 1, int N, class V>
+INLINE void transpose(V (&v)[N]) {
+  static_assert(N == kLanes<Element<V>>);
+  if constexpr (kRun < N) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i & kRun) continue;
+      const V a = v[i], b = v[i + kRun];
+      v[i] = shuffle<Interleave<kRun, false>>(a, b);
+      v[i + kRun] = shuffle<Interleave<kRun, true>>(a, b);
+    }
+    transpose<2 * kRun>(v);
+  }
+}
+
+}  // namespace crosskern::cpu::CROSSKERN_ISA

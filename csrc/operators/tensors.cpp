@@ -1,0 +1,131 @@
+#include "tensors.h"
+
+#include <algorithm>
+#include <string>
+
+namespace crosskern {
+namespace {
+
+template <class Sizes>
+std::string describe(const Sizes& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+ScalarType dtype_of(const char* name, const Tensor& tensor) {
+  require(tensor.defined(), name, " must be a tensor, but is None");
+  return tensor.scalar_type();
+}
+
+DType kernel_dtype(const char* name, ScalarType dtype) {
+  if (dtype == ScalarType::Double) return DType::kFloat64;
+  if (dtype == ScalarType::BFloat16) return DType::kBFloat16;
+  if (dtype == ScalarType::Half) return DType::kFloat16;
+  require(dtype == ScalarType::Float, name,
+          " must be float32, float64, bfloat16 or float16, but is ", dtype);
+  return DType::kFloat32;
+}
+
+std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return {type, tensor.get_device_index()};
+}
+
+bool last_axis_is_dense(const Tensor& tensor) {
+  return tensor.stride(-1) == 1 || tensor.size(-1) == 1;
+}
+
+}  // namespace
+
+AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32_t device_index) {
+  int64_t strides[3], stride = 1;
+  bool overflows = false;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = stride;
+    overflows |= __builtin_mul_overflow(stride, std::max<int64_t>(shape.begin()[axis], 1), &stride);
+  }
+  AtenTensorHandle handle = nullptr;
+  if (overflows || aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype,
+                                            device_type, device_index, &handle)) {
+    require(false, "not enough memory for an array of shape ", describe(shape));
+  }
+  return handle;
+}
+
+int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int64_t axis) {
+  dtype_of(name, tensor);
+  require(tensor.dim() == dimensions, name, " must have ", dimensions, " dimensions, but has ",
+          tensor.dim());
+  return tensor.size(axis);
+}
+
+void* output_pointer(const Tensor& tensor) {
+  return tensor.numel() == 0 ? nullptr : tensor.mutable_data_ptr();
+}
+
+Call::Call(const char* name, const Tensor& first)
+    : stored_(dtype_of(name, first)), dtype_(kernel_dtype(name, stored_)) {
+  std::tie(device_type_, device_index_) = device_of(first);
+}
+
+void Call::check(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) const {
+  const ScalarType found = dtype_of(name, tensor);
+  require(found == dtype, name, " must have dtype ", dtype, ", but has ", found);
+  require(device_of(tensor) == std::pair(device_type_, device_index_), name,
+          " must be on the device of the first argument");
+  const auto sizes = tensor.sizes();
+  if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+    require(false, name, " must have shape ", describe(shape), ", but has ", describe(sizes));
+  }
+  if (tensor.numel() == 0) return;
+
+  // A storage can shrink under its tensor: sharded training frees parameters that way.
+  int64_t bytes, last = tensor.storage_offset();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  const auto strides = tensor.strides();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * strides[axis];
+  require(last < bytes / int64_t(tensor.element_size()), name,
+          "'s storage has been freed or shrunk");
+}
+
+const Tensor& Call::contiguous(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : copies_.emplace_back(torch::stable::contiguous(tensor));
+}
+
+const void* Call::dense(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) {
+  check(name, tensor, shape, dtype);
+  return contiguous(tensor).const_data_ptr();
+}
+
+Rows Call::rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width) {
+  check(name, tensor, {rows, width}, stored_);
+  if (last_axis_is_dense(tensor)) return {tensor.const_data_ptr(), tensor.stride(0)};
+  if (rows > 1 && tensor.stride(0) == 0) {
+    // The gradient of a sum or a mean: one row serves for all.
+    return {contiguous(torch::stable::select(tensor, 0, 0)).const_data_ptr(), 0};
+  }
+  return {contiguous(tensor).const_data_ptr(), width};
+}
+
+FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mask) {
+  const int64_t rows = size_of("embeddings", embeddings, 3, 0);
+  const int64_t fields = embeddings.size(1), width = embeddings.size(2);
+  check("embeddings", embeddings, {rows, fields, width}, stored_);
+  const void* present = mask ? dense("mask", *mask, {rows, fields}, ScalarType::Bool) : nullptr;
+  const Tensor& e = last_axis_is_dense(embeddings) ? embeddings : contiguous(embeddings);
+  return {dtype_,
+          rows,
+          fields,
+          width,
+          {e.const_data_ptr(), e.stride(0), e.stride(1), static_cast<const uint8_t*>(present)}};
+}
+
+Tensor Call::output(Shape shape, bool wanted, ScalarType dtype) const {
+  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  if (!wanted) return Tensor(allocate({0}, code, device_type_, device_index_));
+  return Tensor(allocate(shape, code, device_type_, device_index_));
+}
+
+}  // namespace crosskern

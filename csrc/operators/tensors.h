@@ -1,0 +1,70 @@
+// From torch tensors to the pointers of params.h. crosskern.functional has checked its arguments
+// already; these checks keep a direct call of an operator from reading out of bounds.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <vector>
+
+#include "../params.h"
+
+namespace crosskern {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Shape = std::initializer_list<int64_t>;
+
+// A contiguous, uninitialised tensor that the caller owns. The types are torch's C codes.
+AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32_t device_index);
+
+// The size of an axis, once the tensor is known to have `dimensions` of them.
+int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int64_t axis);
+
+// Null for an empty tensor, which is how a kernel learns that an output is not wanted.
+void* output_pointer(const Tensor& tensor);
+
+// One operator call. Its first tensor sets the dtype and the device. It keeps alive the copies that
+// it makes of inputs whose layout the kernels cannot read.
+class Call {
+ public:
+  Call(const char* name, const Tensor& first);
+
+  DType dtype() const { return dtype_; }
+  ScalarType stored() const { return stored_; }
+  ScalarType wide() const { return dtype_ == DType::kFloat64 ? stored_ : ScalarType::Float; }
+
+  // Each checks a tensor's shape, dtype and device, and returns its data.
+  const void* dense(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype);
+  const void* dense(const char* name, const Tensor& tensor, Shape shape) {
+    return dense(name, tensor, shape, stored_);
+  }
+  Rows rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width);
+  FmInputs fields(const Tensor& embeddings, const std::optional<Tensor>& mask);
+
+  // An output that is not wanted has the shape (0,).
+  Tensor output(Shape shape, bool wanted, ScalarType dtype) const;
+  Tensor output(Shape shape, bool wanted = true) const { return output(shape, wanted, stored_); }
+
+ private:
+  void check(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) const;
+  const Tensor& contiguous(const Tensor& tensor);
+
+  ScalarType stored_;
+  DType dtype_;
+  int32_t device_type_, device_index_;
+  std::vector<Tensor> copies_;
+};
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) return;
+  std::ostringstream text;
+  ((text << "crosskern: ") << ... << message);
+  throw std::runtime_error(text.str());
+}
+
+}  // namespace crosskern
