@@ -19,10 +19,6 @@ def _will_be_differentiated(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or _fallback.is_required(grads)
 
 
-def _wanted(grads: tuple[Tensor, ...], needs: tuple[bool, ...]) -> list[Tensor | None]:
-    return [grad if need else None for grad, need in zip(grads, needs, strict=False)]
-
-
 class Cross(Function):
     @staticmethod
     def forward(
@@ -47,7 +43,7 @@ class Cross(Function):
             grads = OPERATORS[ctx.backend].cross_backward(
                 grad, x0, x, weight, ctx.residual, needs[0], needs[1], needs[2] or needs[3]
             )
-        return *_wanted(grads, needs), None, None
+        return *grads, None, None
 
 
 class CrossNet(Function):
@@ -70,7 +66,7 @@ class CrossNet(Function):
             grads = OPERATORS[ctx.backend].cross_net_backward(
                 grad, x0, weight, bias, dots, needs[0], needs[1] or needs[2]
             )
-        return *_wanted(grads, needs), None
+        return *grads, None
 
 
 class AfmPool(Function):
@@ -115,7 +111,8 @@ class AfmPool(Function):
             grads = OPERATORS[ctx.backend].afm_pool_backward(
                 grad, grad_attention, *inputs, attention, relu_bits, needs[0], for_weights
             )
-        return *_wanted(grads, needs), None, None, None, None, None
+        grad_bias = grads[2] if needs[2] else None
+        return grads[0], grads[1], grad_bias, grads[3], None, None, None, None, None
 
 
 class FmPool(Function):

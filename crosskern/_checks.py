@@ -28,8 +28,11 @@ def matches(
     name: str, tensor: Tensor, shape: Sequence[int], first_name: str, first: Tensor
 ) -> bool:
     """Check a tensor against the call's first. False means that autocast has mixed the dtypes."""
-    _check_shape_and_device(name, tensor, shape, first_name, first)
-    if tensor.dtype == first.dtype:
+    if not isinstance(tensor, Tensor):
+        _not_a_tensor(name, tensor)
+    if tensor.shape != shape or tensor.device != first.device:
+        _misfit(name, tensor, shape, first_name, first)
+    if tensor.dtype is first.dtype:
         return True
     if tensor.dtype not in _FLOATS:
         _not_float(name, tensor)
@@ -41,7 +44,10 @@ def matches(
 
 
 def check_mask(mask: Tensor, embeddings: Tensor) -> None:
-    _check_shape_and_device("mask", mask, embeddings.shape[:-1], "embeddings", embeddings)
+    if not isinstance(mask, Tensor):
+        _not_a_tensor("mask", mask)
+    if mask.shape != embeddings.shape[:-1] or mask.device != embeddings.device:
+        _misfit("mask", mask, embeddings.shape[:-1], "embeddings", embeddings)
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must have dtype torch.bool (True = present), but has {mask.dtype}")
 
@@ -52,7 +58,7 @@ def check_afm_fields(fields: int) -> None:
 
 
 def check_probability(name: str, p: float) -> None:
-    if not isinstance(p, int | float):
+    if not isinstance(p, (int, float)):
         raise TypeError(f"{name} must be a number, but is a {type(p).__name__}")
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must be in [0, 1], but is {p}")
@@ -72,21 +78,17 @@ def promoted(tensors: Tensors) -> Tensors:
     return tuple(t if t is None else t.to(dtype) for t in tensors)  # type: ignore[return-value]
 
 
-def _check_shape_and_device(
+def _misfit(
     name: str, tensor: Tensor, shape: Sequence[int], first_name: str, first: Tensor
-) -> None:
-    if not isinstance(tensor, Tensor):
-        _not_a_tensor(name, tensor)
+) -> NoReturn:
     if tensor.shape != shape:
         raise ValueError(
             f"{name} must have shape {tuple(shape)}, but has {tuple(tensor.shape)} "
             f"({first_name} has {tuple(first.shape)})"
         )
-    if tensor.device != first.device:
-        raise ValueError(
-            f"{name} must be on the device of {first_name}, {first.device}, "
-            f"but is on {tensor.device}"
-        )
+    raise ValueError(
+        f"{name} must be on the device of {first_name}, {first.device}, but is on {tensor.device}"
+    )
 
 
 def _not_a_tensor(name: str, value: object) -> NoReturn:

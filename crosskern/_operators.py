@@ -1,6 +1,7 @@
 """The operators that every back end implements: their schemas, and the shapes of their results.
 
-They take one batch axis and one dtype. A result that a flag turns off has the shape (0,).
+They take one batch axis and one dtype. A result that a flag turns off is None, as in torch's own
+backward operators.
 """
 
 from collections.abc import Callable
@@ -38,13 +39,16 @@ SCHEMAS = {
 }
 
 
+Results = tuple[Any, ...]  # tensors, and None for those turned off
+
+
 class Operators(NamedTuple):
     cross_forward: Callable[..., Tensor]
-    cross_backward: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
-    cross_net_forward: Callable[..., tuple[Tensor, Tensor]]
-    cross_net_backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    afm_pool_forward: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    afm_pool_backward: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]
+    cross_backward: Callable[..., Results]
+    cross_net_forward: Callable[..., Results]
+    cross_net_backward: Callable[..., Results]
+    afm_pool_forward: Callable[..., Results]
+    afm_pool_backward: Callable[..., Results]
     fm_pool_forward: Callable[..., Tensor]
     fm_pool_backward: Callable[..., Tensor]
 
@@ -54,8 +58,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _empty(like: Tensor, wanted: bool = True) -> Tensor:
-    return like.new_empty(like.shape if wanted else (0,))
+def _empty(like: Tensor, wanted: bool = True) -> Any:
+    return like.new_empty(like.shape) if wanted else None
 
 
 def _cross_forward(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: bool) -> Tensor:
@@ -71,16 +75,16 @@ def _cross_backward(
     for_x0: bool,
     for_x: bool,
     for_weights: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    grad_weight = _empty(weight, for_weights)
-    return _empty(x0, for_x0), _empty(x, for_x), grad_weight, _empty(grad_weight)
+) -> Results:
+    grad_weight, grad_bias = _empty(weight, for_weights), _empty(weight, for_weights)
+    return _empty(x0, for_x0), _empty(x, for_x), grad_weight, grad_bias
 
 
 def _cross_net_forward(
     x0: Tensor, weight: Tensor, bias: Tensor, save: bool
-) -> tuple[Tensor, Tensor]:
-    dots_shape = (weight.shape[0], x0.shape[0]) if save else (0,)
-    return _empty(x0), x0.new_empty(dots_shape, dtype=wide(x0.dtype))
+) -> Results:
+    dots_shape = weight.shape[0], x0.shape[0]
+    return _empty(x0), x0.new_empty(dots_shape, dtype=wide(x0.dtype)) if save else None
 
 
 def _cross_net_backward(
@@ -91,22 +95,22 @@ def _cross_net_backward(
     dots: Tensor,
     for_x0: bool,
     for_weights: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Results:
     return _empty(x0, for_x0), _empty(weight, for_weights), _empty(bias, for_weights)
 
 
 def _afm_pool_forward(
     embeddings: Tensor, weight: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Results:
     return_attention, save = rest[-2:]
     rows, fields, width = embeddings.shape
     pairs = fields * (fields - 1) // 2
     planes = torch.sym_max(1, (weight.shape[0] + UNITS_PER_PLANE - 1) // UNITS_PER_PLANE)
-    attention_shape = (rows, pairs) if return_attention or save else (0,)
+    keep = return_attention or save
     return (
         embeddings.new_empty((rows, width)),
-        embeddings.new_empty(attention_shape, dtype=wide(embeddings.dtype)),
-        embeddings.new_empty((planes, rows, pairs) if save else (0,), dtype=torch.int16),
+        embeddings.new_empty((rows, pairs), dtype=wide(embeddings.dtype)) if keep else None,
+        embeddings.new_empty((planes, rows, pairs), dtype=torch.int16) if save else None,
     )
 
 
@@ -118,10 +122,10 @@ def _afm_pool_backward(
     bias: Tensor | None,
     score: Tensor,
     *rest: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     for_embeddings, for_weights = rest[-2:]
     grad_weight, grad_score = _empty(weight, for_weights), _empty(score, for_weights)
-    return _empty(embeddings, for_embeddings), grad_weight, _empty(grad_score), grad_score
+    return _empty(embeddings, for_embeddings), grad_weight, _empty(score, for_weights), grad_score
 
 
 def _fm_pool_forward(embeddings: Tensor, mask: Tensor | None) -> Tensor:

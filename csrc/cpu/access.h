@@ -97,6 +97,24 @@ INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   if (offset < end) body(offset, Part{static_cast<int>(end - offset)});
 }
 
+// The same over a row of output. A long row starts with a part that aligns the stores.
+template <class T, class Body>
+INLINE void for_each_aligned_vector(T* row, int64_t width, Body body) {
+  constexpr int W = kLanes<Wide<T>>;
+  const int head = width < 8 * W ? 0 : -(reinterpret_cast<uintptr_t>(row) / sizeof(T)) % W;
+  if (head) body(0, Part{head});
+  for_each_vector<Wide<T>>(head, width, body);
+}
+
+// Calls body(Int<vectors>, offset, extent) for groups of N vectors, then for those that are left.
+template <class A, int N, class Body>
+INLINE void for_each_group(int64_t width, Body body) {
+  int64_t offset = 0;
+  for (; offset + N * kLanes<A> <= width; offset += N * kLanes<A>) body(Int<N>{}, offset, Whole{});
+  for_each_vector<A>(offset, width,
+                     [&](int64_t d, auto extent) INLINE_LAMBDA { body(Int<1>{}, d, extent); });
+}
+
 template <class To, class From>
 void convert(To* target, const From* source, int64_t count) {
   for_each_vector<Wide<To>>(0, count, [=](int64_t i, auto extent) INLINE_LAMBDA {
@@ -112,7 +130,24 @@ struct Strided {
 
   INLINE T* operator[](int64_t row) const { return data + row * stride; }
   INLINE Strided from(int64_t row) const { return {data ? (*this)[row] : nullptr, stride}; }
+
+  // The block that starts at a row and a column, hidden from the optimiser. It would otherwise keep a pointer for
+  // each row of each array across the column loop, and spill vector registers to hold them.
+  INLINE Strided corner(int64_t row, int64_t d) const {
+    Strided shifted{(*this)[row] + d, stride};
+    asm("" : "+r"(shifted.data), "+r"(shifted.stride));
+    return shifted;
+  }
 };
+
+// Asks for N vectors. It cannot fault, so it may look past the last row.
+template <int N = 1, class T>
+INLINE void prefetch(const T* address) {
+  constexpr int kLineBytes = 64;
+  UNROLL for (size_t i = 0; i < N * sizeof(Stored<T>); i += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const char*>(address) + i);
+  }
+}
 
 template <class T>
 INLINE Strided<const T> typed(Rows rows) {

@@ -63,7 +63,7 @@ class CrossBackwardKernel {
   void run() const {
     const int64_t stride = weight_.stride();
     const Tasks tasks(p_.rows, 12 * stride / kLanes<A> + 16);
-    const auto sums = tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0);
+    const auto sums = tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0, tasks.rows_per_task());
     tasks.run([&](int64_t task, int64_t begin, int64_t end) {
       sums[task].sum(begin, end, [&](int64_t first, int64_t last) {
         for_each_tile<kTileRows<A>>(
@@ -71,10 +71,9 @@ class CrossBackwardKernel {
       });
     });
     if (!p_.grad_weight) return;
-    const double* totals = merge_totals(sums);
-    store_each(static_cast<T*>(p_.grad_weight), p_.width, [=](int64_t d) { return totals[d]; });
-    store_each(static_cast<T*>(p_.grad_bias), p_.width,
-               [=](int64_t d) { return totals[stride + d]; });
+    const A* totals = merge_totals(sums);
+    convert(static_cast<T*>(p_.grad_weight), totals, p_.width);
+    convert(static_cast<T*>(p_.grad_bias), totals + stride, p_.width);
   }
 
  private:

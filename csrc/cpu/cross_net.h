@@ -16,6 +16,26 @@
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
+template <class V, class A>
+INLINE V next_alpha(V alpha, V p, A q) {
+  return alpha * (1 + p) + q;
+}
+
+// sums[m][c] += factors[m, i] * (vector c of source[i]) for i < count, with the given steps between
+// factors. With `ahead` above zero, it fetches the same columns that many rows on.
+template <int kStepM, int kStepI, int M, int C, class V, class S, class Extent>
+INLINE void multiply_add(V (&sums)[M][C], const Element<V>* factors, Strided<const S> source,
+                         int64_t count, Extent extent, int64_t ahead) {
+  for (int64_t i = 0; i < count; ++i, factors += kStepI, source.data += source.stride) {
+    if (ahead) prefetch<C>(source[ahead]);
+    V values[C];
+    UNROLL for (int c = 0; c < C; ++c) values[c] = load(source.data + c * kLanes<Element<V>>, extent);
+    UNROLL for (int m = 0; m < M; ++m) {
+      UNROLL for (int c = 0; c < C; ++c) sums[m][c] += factors[m * kStepM] * values[c];
+    }
+  }
+}
+
 // What all rows share: w, c_L and q.
 template <class T>
 class CrossNetWeights {
@@ -38,11 +58,7 @@ class CrossNetWeights {
 
   INLINE Strided<const A> w() const { return rows_.from(0); }
   INLINE const A* last_c() const { return rows_[layers_]; }
-
-  template <class V>
-  INLINE V next_alpha(V alpha, V p, int64_t l) const {
-    return alpha * p + (alpha + q_[l]);
-  }
+  INLINE const A* q() const { return q_.data(); }
 
  private:
   int64_t layers_;
@@ -56,78 +72,108 @@ class CrossNetForwardKernel {
   static constexpr int kTileLayers = kRegisters == 32 ? 6 : 3;
 
  public:
-  explicit CrossNetForwardKernel(const CrossNetForward& p) : p_(p), weights_(p) {}
+  explicit CrossNetForwardKernel(const CrossNetForward& p)
+      : p_(p), weights_(p), strips_(p.rows, p.width, kTileRows<A>, 8 << 10) {}
 
   void run() const {
     const int64_t row_cost = (p_.layers + 4) * (ceil_div(p_.width, kLanes<A>) + 3);
     Tasks(p_.rows, row_cost).run([&](int64_t, int64_t begin, int64_t end) {
-      for_each_tile<kTileRows<A>>(begin, end, [&](auto rows, int64_t row) { tile<rows()>(row); });
+      strips_.each(begin, end, [&](int64_t first, int64_t rows) {
+        A alpha[Strips<T>::kMostRows];
+        std::fill(std::begin(alpha), std::end(alpha), A{1});
+        for (int64_t l = 0; l < p_.layers; l += kTileLayers) {
+          with_constant<kTileLayers>(p_.layers - l,
+                                     [&](auto layers) { advance<layers()>(first, rows, l, alpha); });
+        }
+        write_rows(first, rows, alpha);
+      });
     });
   }
 
  private:
-  template <int R>
-  INLINE void tile(int64_t row) const {
-    const auto x0 = typed<T>(p_.x0).from(row);
-    VectorOf<A, R> alpha = VectorOf<A, R>{} + 1;
-    for (int64_t l = 0; l < p_.layers; l += kTileLayers) {
-      with_constant<kTileLayers>(p_.layers - l, [&](auto layers) INLINE_LAMBDA {
-        alpha = advance<R, layers()>(alpha, x0, row, l);
-      });
-    }
-    const auto out = typed<T>(p_.out, p_.width).from(row);
-    const A* c = weights_.last_c();
-    UNROLL for (int r = 0; r < R; ++r) {
-      for_each_vector<A>(0, p_.width, [&](int64_t d, auto extent) INLINE_LAMBDA {
-        store(out[r] + d, alpha[r] * load(x0[r] + d, extent) + load(c + d), extent);
-      });
-    }
+  // Takes a strip's alpha through the N layers from `layer` on.
+  template <int N>
+  NOINLINE void advance(int64_t first, int64_t rows, int64_t layer, A* alpha) const {
+    const int64_t width = p_.width;
+    const auto x0 = typed<T>(p_.x0).from(first);
+    const auto w = weights_.w().from(layer);
+    const auto dots = typed<A>(p_.dots, p_.rows).from(layer);
+    const auto upcoming = typed<T>(strips_.prefetches && layer == 0 ? p_.out : nullptr, width);
+    const A* q = weights_.q() + layer;
+    for_each_tile<kTileRows<A>>(0, rows, [&](auto tile_rows, int64_t row) INLINE_LAMBDA {
+      constexpr int R = decltype(tile_rows)::value;
+      VectorOf<A, R> p[N], value = read<VectorOf<A, R>>(alpha + row);
+      weight_dots<R>(x0.from(row), w, width, p, upcoming.from(first + row));
+      UNROLL for (int n = 0; n < N; ++n) value = next_alpha(value, p[n], q[n]);
+      write(alpha + row, value);
+      if (!dots.data) return;
+      UNROLL for (int n = 0; n < N; ++n) write(dots[n] + first + row, p[n]);
+    });
   }
 
-  // Takes alpha through the N layers from `first` on.
-  template <int R, int N>
-  INLINE VectorOf<A, R> advance(VectorOf<A, R> alpha, Strided<const T> x0, int64_t row,
-                                int64_t first) const {
-    const auto dots = typed<A>(p_.dots, p_.rows);
-    VectorOf<A, R> p[N];
-    weight_dots<R>(x0, weights_.w().from(first), p_.width, p);
-    UNROLL for (int n = 0; n < N; ++n) {
-      alpha = weights_.next_alpha(alpha, p[n], first + n);
-      if (dots.data) write(dots[first + n] + row, p[n]);
+  NOINLINE void write_rows(int64_t first, int64_t rows, const A* alpha) const {
+    const int64_t width = p_.width;
+    const auto x0 = typed<T>(p_.x0).from(first);
+    const auto out = typed<T>(p_.out, width).from(first);
+    const A* c = weights_.last_c();
+    const bool prefetches = strips_.prefetches;
+    for (int64_t row = 0; row < rows; ++row) {
+      const Vec<A> scale = splat(alpha[row]);
+      for_each_aligned_vector(out[row], width, [&](int64_t d, auto extent) INLINE_LAMBDA {
+        if (prefetches) prefetch(x0[row + rows] + d);
+        store(out[row] + d, scale * load(x0[row] + d, extent) + load(c + d, extent), extent);
+      });
     }
-    return alpha;
   }
 
   const CrossNetForward& p_;
   CrossNetWeights<T> weights_;
+  Strips<T> strips_;
 };
 
 template <class T>
 class CrossNetBackwardKernel {
   using A = Wide<T>;
-  static constexpr int kRows = std::min(kRegisters / 4, kLanes<A>);
+  static constexpr int W = kLanes<A>, kStrip = Strips<T>::kMostRows;
+  static constexpr int kColumns = kRegisters / 8;
 
-  // The sums are L rows for dp x0, one row for g, and then kRows lanes of dq per layer.
+  // The sums are L rows for dp x0, one row for g, and then a vector of dq per layer.
+  // `factors` has a strip's dp for each layer, and then its alpha_L.
   struct Workspace : BlockedSums<A> {
-    Workspace(int64_t sums, int64_t layers) : BlockedSums<A>(sums), dp(layers * kRows) {}
-    Buffer<A> dp;
+    Workspace(int64_t sums, int64_t rows, int64_t layers)
+        : BlockedSums<A>(sums, rows), factors((layers + 1) * kStrip) {}
+    Buffer<A> factors;
   };
 
  public:
   explicit CrossNetBackwardKernel(const CrossNetBackward& p)
-      : p_(p), weights_(p), stride_(weights_.w().stride), dq_offset_((p.layers + 1) * stride_) {}
+      : p_(p),
+        weights_(p),
+        strips_(p.rows, p.width, 8, 80 << 10),
+        stride_(weights_.w().stride),
+        dq_offset_((p.layers + 1) * stride_) {}
 
   void run() const {
-    const Tasks tasks(p_.rows, (2 * p_.layers + 8) * (stride_ / kLanes<A> + 1));
-    const int64_t sums = p_.grad_weight ? dq_offset_ + p_.layers * kRows : 0;
-    const auto workspaces = tasks.make<Workspace>(sums, p_.layers);
-    with_wanted(p_.grad_x0, p_.grad_weight, [&](auto inputs, auto weights) {
-      tasks.run([&](int64_t task, int64_t begin, int64_t end) {
-        const Workspace& workspace = workspaces[task];
-        workspace.sum(begin, end, [&](int64_t first, int64_t last) {
-          for_each_tile<kRows>(first, last, [&](auto rows, int64_t row) {
-            tile<rows(), inputs(), weights()>(row, workspace.dp.data(), workspace.block());
-          });
+    const Tasks tasks(p_.rows, (2 * p_.layers + 8) * (stride_ / W + 1));
+    const auto workspaces =
+        tasks.make<Workspace>(p_.grad_weight ? dq_offset_ + p_.layers * W : 0, tasks.rows_per_task(), p_.layers);
+    tasks.run([&](int64_t task, int64_t begin, int64_t end) {
+      const Workspace& work = workspaces[task];
+      work.sum(begin, end, [&](int64_t block_begin, int64_t block_end) {
+        strips_.each(block_begin, block_end, [&](int64_t first, int64_t rows) {
+          find_factors(first, rows, work.factors.data(), work.block());
+          if (p_.grad_x0) write_grad_x0(first, rows, work.factors.data());
+          if (!p_.grad_weight) return;
+          const Strided<A> sums{work.block(), stride_};
+          A ones[kStrip];
+          std::fill_n(ones, kStrip, 1);
+          add_rows<1>(typed<T>(p_.grad).from(first), rows, ones, sums.from(p_.layers), false);
+          for (int64_t l = 0; l < p_.layers; l += 6) {
+            with_constant<6>(p_.layers - l, [&](auto layers) {
+              add_rows<layers()>(typed<T>(p_.x0).from(first), rows, &work.factors[l * kStrip],
+                                 sums.from(l), strips_.prefetches && l == 0);
+            });
+          }
         });
       });
     });
@@ -135,87 +181,100 @@ class CrossNetBackwardKernel {
   }
 
  private:
-  template <int R, bool kInputs, bool kWeights>
-  NOINLINE void tile(int64_t row, A* dp, A* sums) const {
-    using Lanes = VectorOf<A, R>;
-    const int64_t layers = p_.layers, stride = stride_;
-    const auto x0 = typed<T>(p_.x0).from(row), grad = typed<T>(p_.grad).from(row);
-    const auto grad_x0 = typed<T>(p_.grad_x0, p_.width).from(row);
+  // The recurrences, with the lanes across rows. Lanes past the last row hold delta = 0.
+  NOINLINE void find_factors(int64_t first, int64_t rows, A* factors, A* sums) const {
+    const int64_t layers = p_.layers, width = p_.width;
+    const auto x0 = typed<T>(p_.x0).from(first), grad = typed<T>(p_.grad).from(first);
     const auto dots = typed<A>(Rows{p_.dots, p_.rows});
-    const auto w = weights_.w();
+    const A* q = weights_.q();
 
-    Lanes alpha = Lanes{} + 1;
-    for (int64_t l = 0; l < layers; ++l) {
-      write(dp + l * R, alpha);
-      alpha = weights_.next_alpha(alpha, read<Lanes>(dots[l] + row), l);
-    }
-    Lanes delta = row_dots<R>(grad, x0, p_.width);
-    for (int64_t l = layers - 1; l >= 0; --l) {
-      write(dp + l * R, delta * read<Lanes>(dp + l * R));
-      if constexpr (kWeights) {
-        A* dq = sums + dq_offset_ + l * kRows;
-        write(dq, read<Lanes>(dq) + delta);
-      }
-      delta += delta * read<Lanes>(dots[l] + row);
-    }
-
-    for_each_vector<A>(0, p_.width, [&](int64_t d, auto extent) INLINE_LAMBDA {
-      Vec<A> x[R], dx[R], g_sum = {};
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Vec<A> g = load(grad[r] + d, extent);
-        x[r] = load(x0[r] + d, extent);
-        dx[r] = alpha[r] * g;
-        g_sum += g;
-      }
+    A last_delta[kStrip];
+    for_each_tile<kTileRows<A>>(0, rows, [&](auto tile_rows, int64_t row) INLINE_LAMBDA {
+      write(last_delta + row, row_dots<tile_rows()>(grad.from(row), x0.from(row), width));
+    });
+    for_each_vector<A>(0, rows, [&](int64_t row, auto extent) INLINE_LAMBDA {
+      const Strided<A> factor{factors + row, kStrip};
+      Vec<A> alpha = splat(A{1}), delta = load(last_delta + row, extent);
       for (int64_t l = 0; l < layers; ++l) {
-        const Vec<A> weight = load(w[l] + d);
-        Vec<A> dw = {};
-        if constexpr (kWeights) dw = load(sums + l * stride + d);
-        UNROLL for (int r = 0; r < R; ++r) {
-          dx[r] += dp[l * R + r] * weight;
-          dw += dp[l * R + r] * x[r];
-        }
-        if constexpr (kWeights) store(sums + l * stride + d, dw);
+        store(factor[l], alpha);
+        alpha = next_alpha(alpha, load(dots[l] + first + row, extent), q[l]);
       }
-      if constexpr (kWeights) {
-        store(sums + layers * stride + d, load(sums + layers * stride + d) + g_sum);
-      }
-      if constexpr (kInputs) {
-        UNROLL for (int r = 0; r < R; ++r) store(grad_x0[r] + d, dx[r], extent);
+      store(factor[layers], alpha);
+      for (int64_t l = layers - 1; l >= 0; --l) {
+        store(factor[l], delta * load(factor[l]));
+        if (sums) store(sums + dq_offset_ + l * W, load(sums + dq_offset_ + l * W) + delta);
+        delta += delta * load(dots[l] + first + row, extent);
       }
     });
   }
 
-  void finish(double* totals) const {
-    const int64_t width = p_.width;
-    const auto dq = [&](int64_t l) {
-      double sum = 0;
-      for (int r = 0; r < kRows; ++r) sum += totals[dq_offset_ + l * kRows + r];
-      return sum;
-    };
+  // dx0 = alpha_L g + sum_l dp_l w_l
+  NOINLINE void write_grad_x0(int64_t first, int64_t rows, const A* factors) const {
+    const int64_t layers = p_.layers, width = p_.width;
+    const auto w = weights_.w();
+    const auto grad = typed<T>(p_.grad).from(first);
+    const auto grad_x0 = typed<T>(p_.grad_x0, width).from(first);
+    const bool prefetches = strips_.prefetches;
+    for_each_tile<4>(0, rows, [&](auto tile_rows, int64_t row) INLINE_LAMBDA {
+      for_each_group<A, kColumns>(width, [&](auto columns, int64_t d, auto extent) INLINE_LAMBDA {
+        constexpr int R = decltype(tile_rows)::value, C = decltype(columns)::value;
+        const auto g = grad.corner(row, d);
+        const A* alpha = factors + layers * kStrip + row;
+        Vec<A> sums[R][C];
+        UNROLL for (int r = 0; r < R; ++r) {
+          if (prefetches) prefetch<C>(g[rows + r]);
+          UNROLL for (int c = 0; c < C; ++c) sums[r][c] = alpha[r] * load(g[r] + c * W, extent);
+        }
+        multiply_add<1, kStrip>(sums, factors + row, w.corner(0, d), layers, Whole{}, 0);
+        const auto target = grad_x0.corner(row, d);
+        UNROLL for (int i = 0; i < R * C; ++i) {
+          store(target[i / C] + i % C * W, sums[i / C][i % C], extent);
+        }
+      });
+    });
+  }
 
-    const Padded<A> rows(2, width);
-    rows.template fill<T>(0, 1, nullptr);
-    A *c = rows[0], *bias = rows[1];
-    for (int64_t l = 0; l < p_.layers; ++l) {
-      const double *dw = totals + l * stride_, dq_l = dq(l);
-      store_each(typed<T>(p_.grad_weight, width)[l], width,
-                 [=](int64_t d) { return dw[d] + dq_l * c[d]; });
-      convert(bias, static_cast<const T*>(p_.bias) + l * width, width);
-      for (int64_t d = 0; d < width; ++d) c[d] += bias[d];
-    }
+  // Adds N weighted sums of a strip's rows to N rows of `totals`.
+  template <int N>
+  NOINLINE void add_rows(Strided<const T> source, int64_t rows, const A* factors, Strided<A> totals,
+                         bool prefetches) const {
+    for_each_group<A, kColumns>(p_.width, [&](auto columns, int64_t d, auto extent) INLINE_LAMBDA {
+      constexpr int C = decltype(columns)::value;
+      Vec<A> sums[N][C];
+      UNROLL for (int i = 0; i < N * C; ++i) sums[i / C][i % C] = Vec<A>{};
+      multiply_add<kStrip, 1>(sums, factors, source.corner(0, d), rows, extent,
+                              prefetches ? rows : 0);
+      const auto target = totals.corner(0, d);
+      UNROLL for (int i = 0; i < N * C; ++i) {
+        A* total = target[i / C] + i % C * W;
+        store(total, load(total) + sums[i / C][i % C]);
+      }
+    });
+  }
 
-    double* db = totals + p_.layers * stride_;
-    for (int64_t l = p_.layers - 1; l >= 0; --l) {
-      store_each(typed<T>(p_.grad_bias, width)[l], width, [=](int64_t d) { return db[d]; });
-      const A* w = weights_.w()[l];
-      const double dq_l = dq(l);
-      for (int64_t d = 0; d < width; ++d) db[d] += dq_l * w[d];
-    }
+  void finish(A* totals) const {
+    const int64_t layers = p_.layers, width = p_.width;
+    const Strided<A> sums{totals, stride_}, dq{totals + dq_offset_, W};
+    const auto w = weights_.w();
+    const auto bias = typed<T>(Rows{p_.bias, width});
+    const auto grad_weight = typed<T>(p_.grad_weight, width), grad_bias = typed<T>(p_.grad_bias, width);
+    for (int64_t l = 0; l < layers; ++l) store(dq[l], sum_across(load(dq[l])));
+    for_each_vector<A>(0, width, [&](int64_t d, auto extent) INLINE_LAMBDA {
+      Vec<A> c = {}, db = load(sums[layers] + d);
+      for (int64_t l = 0; l < layers; ++l) {
+        store(grad_weight[l] + d, load(sums[l] + d) + load(dq[l]) * c, extent);
+        c += load(bias[l] + d, extent);
+      }
+      for (int64_t l = layers - 1; l >= 0; --l) {
+        store(grad_bias[l] + d, db, extent);
+        db += load(dq[l]) * load(w[l] + d);
+      }
+    });
   }
 
   const CrossNetBackward& p_;
   CrossNetWeights<T> weights_;
+  Strips<T> strips_;
   int64_t stride_, dq_offset_;
 };
 

@@ -10,12 +10,13 @@ int64_t thread_count();
 // Calls task(begin, end, context) over [0, count), on torch's threads.
 void parallel_for(int64_t count, void (*task)(int64_t, int64_t, void*), void* context);
 
-// Uninitialised and 64-byte aligned. It comes from torch, so torch's profiler counts it.
+// Uninitialised and 64-byte aligned. Above 16 KiB it comes from torch, whose profiler then counts
+// it; a tensor for less would show in the cost of a small call.
 class Memory {
  public:
   Memory(int64_t count, int64_t item_bytes);
   Memory(Memory&& other) noexcept : owner_(other.owner_), data_(other.data_) {
-    other.owner_ = nullptr;
+    other.owner_ = other.data_ = nullptr;
   }
   ~Memory();
 

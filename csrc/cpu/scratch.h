@@ -52,8 +52,8 @@ class Padded {
   Buffer<A> values_;
 };
 
-template <class A>
-INLINE void add_to(double* __restrict totals, const A* __restrict values, int64_t count) {
+template <class Total, class A>
+INLINE void add_to(Total* __restrict totals, const A* __restrict values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) totals[i] += values[i];
 }
 
@@ -76,21 +76,24 @@ class BlockedSums {
  public:
   static constexpr int64_t kBlockRows = 256;
 
-  explicit BlockedSums(int64_t size) : block_(size), totals_(size) {}
+  BlockedSums(int64_t size, int64_t rows) : block_(size), totals_(rows > kBlockRows ? size : 0) {}
 
   // Calls add_rows(first, last), which adds into block(), for each block of [begin, end).
   template <class AddRows>
   INLINE void sum(int64_t begin, int64_t end, AddRows add_rows) const {
-    totals_.clear();
     for (int64_t first = begin; first < end; first += kBlockRows) {
+      if (first == begin + kBlockRows) totals_.clear();
+      if (first > begin) add_to(totals_.data(), block_.data(), block_.size());
       block_.clear();
       add_rows(first, std::min(first + kBlockRows, end));
-      add_to(totals_.data(), block_.data(), block_.size());
     }
+    if (end - begin <= kBlockRows) return;
+    for (int64_t i = 0; i < block_.size(); ++i) block_[i] += totals_[i];
   }
 
   INLINE A* block() const { return block_.data(); }
-  const Buffer<double>& totals() const { return totals_; }
+  // Once sum() is done. Rounding to A halves what must travel between cores.
+  const Buffer<A>& totals() const { return block_; }
 
  private:
   Buffer<A> block_;

@@ -21,7 +21,7 @@ class Tasks {
 
   int64_t rows_per_task() const { return share_; }
 
-  // Calls body(task, begin, end). With no rows there is still one task, to zero the sums.
+  // Calls body(task, begin, end).
   template <class Body>
   void run(Body body) const {
     auto run_tasks = [&](int64_t first, int64_t last) {
@@ -57,8 +57,8 @@ class Tasks {
 
 // Adds every workspace's totals() into the first one's.
 template <class Workspace>
-double* merge_totals(const std::vector<Workspace>& workspaces) {
-  const Buffer<double>& totals = workspaces[0].totals();
+auto* merge_totals(const std::vector<Workspace>& workspaces) {
+  const auto& totals = workspaces[0].totals();
   for (size_t task = 1; task < workspaces.size(); ++task) {
     add_to(totals.data(), workspaces[task].totals().data(), totals.size());
   }
@@ -76,6 +76,29 @@ INLINE void for_each_tile(int64_t begin, int64_t end, Body body) {
   for (; row + kRows <= end; row += kRows) body(Int<kRows>{}, row);
   for (; row < end; ++row) body(Int<1>{}, row);
 }
+
+// The Cross kernels pass over a strip of rows several times, while it is in cache.
+// Each pass is a loop of its own, so narrow rows do not pay its set-up tile by tile.
+template <class T>
+struct Strips {
+  static constexpr int kMostRows = 64;
+
+  Strips(int64_t batch_rows, int64_t width, int tile_rows, int64_t strip_bytes) {
+    const int64_t row_bytes = width * sizeof(T);
+    rows = std::clamp<int64_t>(strip_bytes / row_bytes / tile_rows * tile_rows, tile_rows, kMostRows);
+    prefetches = batch_rows * row_bytes > (3 << 20);
+  }
+
+  // Calls body(first, count) for each strip of [begin, end).
+  template <class Body>
+  INLINE void each(int64_t begin, int64_t end, Body body) const {
+    for (int64_t row = begin; row < end; row += rows) body(row, std::min(rows, end - row));
+  }
+
+  int64_t rows;
+  // Past the second-level cache, a pass that computes should fetch for the pass that follows.
+  bool prefetches;
+};
 
 // Calls body(Int<n>) for an n in [1, kMost] that is known only at run time.
 template <int kMost, class Body>

@@ -11,7 +11,7 @@ using MaybeTensor = std::optional<Tensor>;
 // With no row or no pair there is nothing to launch, and every result is zero.
 template <class... Outputs>
 bool zeroed_if(bool trivial, Outputs&... outputs) {
-  if (trivial) (torch::stable::zero_(outputs), ...);
+  if (trivial) ((outputs.defined() ? torch::stable::zero_(outputs) : outputs), ...);
   return trivial;
 }
 

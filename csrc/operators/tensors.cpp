@@ -62,7 +62,7 @@ int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int6
 }
 
 void* output_pointer(const Tensor& tensor) {
-  return tensor.numel() == 0 ? nullptr : tensor.mutable_data_ptr();
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
 Call::Call(const char* name, const Tensor& first)
@@ -123,8 +123,8 @@ FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mas
 }
 
 Tensor Call::output(Shape shape, bool wanted, ScalarType dtype) const {
+  if (!wanted) return Tensor();
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
-  if (!wanted) return Tensor(allocate({0}, code, device_type_, device_index_));
   return Tensor(allocate(shape, code, device_type_, device_index_));
 }
 

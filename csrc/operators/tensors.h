@@ -24,7 +24,7 @@ AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32
 // The size of an axis, once the tensor is known to have `dimensions` of them.
 int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int64_t axis);
 
-// Null for an empty tensor, which is how a kernel learns that an output is not wanted.
+// Null for an output that is not wanted.
 void* output_pointer(const Tensor& tensor);
 
 // One operator call. Its first tensor sets the dtype and the device. It keeps alive the copies that
@@ -45,7 +45,7 @@ class Call {
   Rows rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width);
   FmInputs fields(const Tensor& embeddings, const std::optional<Tensor>& mask);
 
-  // An output that is not wanted has the shape (0,).
+  // An output that is not wanted is undefined, which Python sees as None.
   Tensor output(Shape shape, bool wanted, ScalarType dtype) const;
   Tensor output(Shape shape, bool wanted = true) const { return output(shape, wanted, stored_); }
 
