@@ -37,7 +37,7 @@ struct ChunkShape {
 
   // Enough pairs to pay for a chunk's set-up, while its embeddings stay in cache.
   int64_t preferred_rows() const {
-    constexpr int64_t kPairs = 768, kEmbeddingBytes = 96 << 10, kMostPairs = 1 << 15;
+    constexpr int64_t kPairs = 512, kEmbeddingBytes = 36 << 10, kMostPairs = 1 << 15;
     if (pairs > kMostPairs) return 1;
     const int64_t row_bytes = fields * std::max<int64_t>(slices, 1) * kVectorBytes;
     return round_up(std::min(ceil_div(kPairs, pairs), ceil_div(kEmbeddingBytes, row_bytes)),

@@ -49,6 +49,11 @@ class AttentionNetwork {
       if (p.bias) convert(panel[width_], static_cast<const T*>(p.bias) + t, units);
       convert(panel[width_ + 1], static_cast<const T*>(p.score) + t, units);
     }
+    if (!is_narrow()) return;
+    const Strided<A> panel{panels_.data(), kPanelUnits};
+    for (int64_t k = 0; k < width_; k += 2) {
+      store(panel[k], shuffle<Zip>(load(panel[k]), k + 1 < width_ ? load(panel[k + 1]) : Vec<A>{}));
+    }
   }
 
   // Scores the first `count` pairs of a chunk, and with non-null `bits` notes which units were on.
@@ -73,6 +78,15 @@ class AttentionNetwork {
  private:
   static constexpr int kTallestTile = 12;
 
+  // Units that fill only half a vector take two values of k in a step, in alternate lanes.
+  bool is_narrow() const { return sizeof(A) == 4 && units_ <= W / 2; }
+
+  template <int kSteps>
+  static INLINE Vec<A> broadcast(const A* z) {
+    if constexpr (kSteps == 1) return splat(*z);
+    else return (Vec<A>)(Vec<int64_t>{} + read<int64_t>(z));
+  }
+
   static INLINE void multiply_pairs(const ChunkShape<A>& shape, const Slices<A>& e,
                                     const PairOffsets* offsets, int pairs, A* z) {
     for (int64_t slice = 0; slice < shape.slices; ++slice, z += kBlockPairs * W) {
@@ -88,6 +102,7 @@ class AttentionNetwork {
   template <bool kSaveBits>
   INLINE void run_panels(const A* z, int pairs, Vec<A>* partial, Strided<uint16_t> bits) const {
     const A* panel = panels_.data();
+    if (is_narrow()) return run_panel<1, kSaveBits, 2>(panel, true, z, pairs, partial, bits);
     for (int64_t t = 0; t < units_; t += kPanelUnits, panel += panel_size_) {
       const auto planes = bits.from(t / kUnitsPerPlane);
       if (units_ - t > kPanelUnits / 2) {
@@ -99,7 +114,7 @@ class AttentionNetwork {
   }
 
   // Adds score * relu(hidden) of a panel's first N vectors to each pair's partial sums.
-  template <int N, bool kSaveBits>
+  template <int N, bool kSaveBits, int kSteps = 1>
   NOINLINE void run_panel(const A* panel, bool is_first, const A* z, int pairs, Vec<A>* partial,
                           Strided<uint16_t> bits) const {
     constexpr int M = std::min(kTallestTile, kAccumulators / N);
@@ -109,7 +124,9 @@ class AttentionNetwork {
 
     for (int first = 0; first < pairs; first += M) {
       Vec<A> hidden[M][N];
-      UNROLL for (int i = 0; i < M * N; ++i) hidden[i / N][i % N] = load(bias + i % N * W);
+      UNROLL for (int i = 0; i < M * N; ++i) {
+ hidden[i / N][i % N] = kSteps == 1 ? load(bias + i % N * W) : Vec<A>{};
+}
       const A *weights = panel, *slice = z + first * W;
       for (int64_t left = width; left > 0; left -= W, slice += kBlockPairs * W) {
         const A *column = slice, *end = slice + std::min<int64_t>(left, W);
@@ -117,10 +134,16 @@ class AttentionNetwork {
           Vec<A> w[N];
           UNROLL for (int n = 0; n < N; ++n) w[n] = load(weights + n * W);
           UNROLL for (int m = 0; m < M; ++m) {
-            UNROLL for (int n = 0; n < N; ++n) hidden[m][n] += column[m * W] * w[n];
+            UNROLL for (int n = 0; n < N; ++n) hidden[m][n] += broadcast<kSteps>(column + m * W) * w[n];
           }
-          weights += kPanelUnits;
-        } while (++column != end);
+          weights += kSteps * kPanelUnits;
+        } while ((column += kSteps) < end);
+      }
+      if constexpr (kSteps == 2) {
+        UNROLL for (int m = 0; m < M; ++m) {
+          const Vec<A> both = hidden[m][0], none = {};
+          hidden[m][0] = shuffle<Unzip<false>>(both, none) + shuffle<Unzip<true>>(both, none) + load(bias);
+        }
       }
 
       Vec<A> s[N];

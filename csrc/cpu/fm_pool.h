@@ -10,47 +10,69 @@
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
-// The embeddings of a tile of rows.
-template <class T, bool kMasked>
-class FmTile {
+// N independent sums over the fields, to hide their latency: one vector from each of N rows, or,
+// where that reads memory more nearly in order, N vectors of one row.
+template <class T, int N, bool kAcrossRows, bool kMasked, class Extent>
+struct FmTile {
   using A = Wide<T>;
+  static constexpr int kCount = N;
 
- public:
-  INLINE FmTile(const FmInputs& p, int64_t row, int rows, Presence<A>* presence)
-      : first_(fields_of<T>(p, row)),
-        row_stride_(p.embeddings.row_stride),
-        presence_{presence, p.fields} {
-    if constexpr (kMasked) read_presence<A>(p, row, rows, presence);
+  // Where each sum's vector is, in an array with the given row stride.
+  template <class U>
+  INLINE Strided<U> in(Strided<U> rows) const {
+    return {rows[row] + k, kAcrossRows ? rows.stride : kLanes<A>};
   }
 
-  INLINE Vec<A> masked(Vec<A> value, int r, int64_t field) const {
-    if constexpr (kMasked) return keep_if(value, presence_[r][field]);
+  INLINE Vec<A> masked(Vec<A> value, int n, int64_t field) const {
+    if constexpr (kMasked) return keep_if(value, presence[kAcrossRows ? n : 0][field]);
     else return value;
   }
 
-  template <class Extent>
-  INLINE Vec<A> get(int r, int64_t field, int64_t k, Extent extent) const {
-    return masked(load(first_[field] + r * row_stride_ + k, extent), r, field);
+  INLINE Vec<A> get(int n, int64_t field) const {
+    const auto vectors = in(Strided<const T>{static_cast<const T*>(e.data), e.row_stride});
+    return masked(load(vectors[n] + field * e.field_stride, extent), n, field);
   }
 
- private:
-  Strided<const T> first_;
-  int64_t row_stride_;
-  Strided<Presence<A>> presence_;
+  Fields e;
+  Strided<Presence<A>> presence;
+  int64_t row, k;
+  Extent extent;
 };
 
-// Calls body(Int<rows>, tile, row, task) over the batch.
-template <class T, class Body>
-INLINE void for_each_fm_tile(const FmInputs& p, const Tasks& tasks, Body body) {
+template <class T, bool kMasked, class Body>
+NOINLINE void for_each_fm_tile(const FmInputs p, int64_t begin, int64_t end,
+                               Presence<Wide<T>>* scratch, const Body body) {
+  using A = Wide<T>;
+  constexpr int N = kTileRows<A>;
+  const Strided<Presence<A>> presence{scratch, p.fields};
+  if (p.width >= N * kLanes<A>) {
+    for (int64_t row = begin; row < end; ++row) {
+      if constexpr (kMasked) read_presence<A>(p, row, 1, scratch);
+      for_each_group<A, N>(p.width, [&](auto n, int64_t k, auto extent) INLINE_LAMBDA {
+        body(FmTile<T, n(), false, kMasked, decltype(extent)>{p.embeddings, presence, row, k, extent});
+      });
+    }
+    return;
+  }
+  for_each_tile<N>(begin, end, [&](auto rows, int64_t row) INLINE_LAMBDA {
+    constexpr int R = decltype(rows)::value;
+    if constexpr (kMasked) read_presence<A>(p, row, R, scratch);
+    for_each_vector<A>(0, p.width, [&](int64_t k, auto extent) INLINE_LAMBDA {
+      body(FmTile<T, R, true, kMasked, decltype(extent)>{p.embeddings, presence, row, k, extent});
+    });
+  });
+}
+
+// Calls make_body(task)(tile) over the batch.
+template <class T, class MakeBody>
+void run_fm_tiles(const FmInputs& p, const Tasks& tasks, MakeBody make_body) {
   using A = Wide<T>;
   const auto presence =
       tasks.make<Buffer<Presence<A>>>(p.embeddings.mask ? kTileRows<A> * p.fields : 0);
   tasks.run([&](int64_t task, int64_t begin, int64_t end) {
-    for_each_tile<kTileRows<A>>(begin, end, [&](auto rows, int64_t row) INLINE_LAMBDA {
-      Presence<A>* scratch = presence[task].data();
-      if (scratch) body(rows, FmTile<T, true>(p, row, rows, scratch), row, task);
-      else body(rows, FmTile<T, false>(p, row, rows, scratch), row, task);
-    });
+    Presence<A>* scratch = presence[task].data();
+    if (scratch) for_each_fm_tile<T, true>(p, begin, end, scratch, make_body(task));
+    else for_each_fm_tile<T, false>(p, begin, end, scratch, make_body(task));
   });
 }
 
@@ -63,29 +85,29 @@ class FmForwardKernel {
 
   void run() const {
     const Tasks tasks(p_.rows, 3 * p_.fields * ceil_div(p_.width, kLanes<A>));
-    for_each_fm_tile<T>(p_, tasks, [&](auto rows, auto e, int64_t row, int64_t) INLINE_LAMBDA {
-      tile<rows()>(e, row);
-    });
+    run_fm_tiles<T>(p_, tasks, [&](int64_t) { return Body{p_.fields, typed<T>(p_.out, p_.width)}; });
   }
 
  private:
-  template <int R, class Tile>
-  INLINE void tile(Tile e, int64_t row) const {
-    const int64_t fields = p_.fields;
-    const auto out = typed<T>(p_.out, p_.width).from(row);
-    for_each_vector<A>(0, p_.width, [&](int64_t k, auto extent) INLINE_LAMBDA {
-      Vec<A> before[R], sum[R];
-      UNROLL for (int r = 0; r < R; ++r) before[r] = e.get(r, 0, k, extent), sum[r] = Vec<A>{};
+  struct Body {
+    template <class Tile>
+    INLINE void operator()(Tile tile) const {
+      constexpr int N = Tile::kCount;
+      Vec<A> before[N], sum[N];
+      UNROLL for (int n = 0; n < N; ++n) before[n] = tile.get(n, 0), sum[n] = Vec<A>{};
       for (int64_t f = 1; f < fields; ++f) {
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Vec<A> value = e.get(r, f, k, extent);
-          sum[r] += value * before[r];
-          before[r] += value;
+        UNROLL for (int n = 0; n < N; ++n) {
+          const Vec<A> value = tile.get(n, f);
+          sum[n] += value * before[n];
+          before[n] += value;
         }
       }
-      UNROLL for (int r = 0; r < R; ++r) store(out[r] + k, sum[r], extent);
-    });
-  }
+      UNROLL for (int n = 0; n < N; ++n) store(tile.in(out)[n], sum[n], tile.extent);
+    }
+
+    int64_t fields;
+    Strided<T> out;
+  };
 
   const FmForward& p_;
 };
@@ -100,36 +122,43 @@ class FmBackwardKernel {
   void run() const {
     const Tasks tasks(p_.rows, 6 * p_.fields * ceil_div(p_.width, kLanes<A>));
     const auto later = tasks.make<Buffer<A>>(kTileRows<A> * p_.fields * kLanes<A>);
-    for_each_fm_tile<T>(p_, tasks, [&](auto rows, auto e, int64_t row, int64_t task) INLINE_LAMBDA {
-      tile<rows()>(e, row, {later[task].data(), kLanes<A>});
+    const auto out = typed<T>(p_.grad_embeddings, p_.fields * p_.width);
+    run_fm_tiles<T>(p_, tasks, [&](int64_t task) {
+      return Body{p_.fields, p_.width, typed<T>(p_.grad), out, later[task].data()};
     });
   }
 
  private:
-  template <int R, class Tile>
-  INLINE void tile(Tile e, int64_t row, Strided<A> later) const {
-    const int64_t fields = p_.fields, width = p_.width;
-    const auto grad = typed<T>(p_.grad).from(row);
-    const auto out = typed<T>(p_.grad_embeddings, fields * width).from(row);
-    for_each_vector<A>(0, width, [&](int64_t k, auto extent) INLINE_LAMBDA {
-      Vec<A> sum[R], g[R];
-      UNROLL for (int r = 0; r < R; ++r) sum[r] = Vec<A>{};
+  struct Body {
+    template <class Tile>
+    INLINE void operator()(Tile tile) const {
+      constexpr int N = Tile::kCount, W = kLanes<A>;
+      Vec<A> sum[N], g[N];
+      UNROLL for (int n = 0; n < N; ++n) sum[n] = Vec<A>{};
       for (int64_t f = fields - 1; f >= 0; --f) {
-        UNROLL for (int r = 0; r < R; ++r) {
-          store(later[f * R + r], sum[r]);
-          sum[r] += e.get(r, f, k, extent);
+        UNROLL for (int n = 0; n < N; ++n) {
+          store(later + (f * N + n) * W, sum[n]);
+          sum[n] += tile.get(n, f);
         }
       }
-      UNROLL for (int r = 0; r < R; ++r) sum[r] = Vec<A>{}, g[r] = load(grad[r] + k, extent);
+      UNROLL for (int n = 0; n < N; ++n) {
+        sum[n] = Vec<A>{};
+        g[n] = load(tile.in(grad)[n], tile.extent);
+      }
       for (int64_t f = 0; f < fields; ++f) {
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Vec<A> others = sum[r] + load(later[f * R + r]);
-          sum[r] += e.get(r, f, k, extent);
-          store(out[r] + f * width + k, e.masked(g[r] * others, r, f), extent);
+        UNROLL for (int n = 0; n < N; ++n) {
+          const Vec<A> others = sum[n] + load(later + (f * N + n) * W);
+          sum[n] += tile.get(n, f);
+          store(tile.in(out)[n] + f * width, tile.masked(g[n] * others, n, f), tile.extent);
         }
       }
-    });
-  }
+    }
+
+    int64_t fields, width;
+    Strided<const T> grad;
+    Strided<T> out;
+    A* later;  // the sum of the fields after each one
+  };
 
   const FmBackward& p_;
 };

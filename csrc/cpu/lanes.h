@@ -28,6 +28,17 @@ struct Interleave {
   }
 };
 
+// The lanes of the lower halves of a and of b, in turns.
+struct Zip {
+  static constexpr int lane(int i, int lanes) { return i / 2 + (i % 2 ? lanes : 0); }
+};
+
+// The even (or odd) lanes of a, and then those of b.
+template <bool kOdd>
+struct Unzip {
+  static constexpr int lane(int i, int) { return 2 * i + kOdd; }
+};
+
 template <int kRun>
 struct SwapRuns {
   static constexpr int lane(int i, int) { return i ^ kRun; }

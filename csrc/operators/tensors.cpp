@@ -1,7 +1,12 @@
 #include "tensors.h"
 
 #include <algorithm>
+#include <memory>
 #include <string>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 namespace crosskern {
 namespace {
@@ -37,20 +42,35 @@ bool last_axis_is_dense(const Tensor& tensor) {
   return tensor.stride(-1) == 1 || tensor.size(-1) == 1;
 }
 
+// glibc maps every block of 32 MiB or more afresh, and faulting it in by small pages takes several
+// times as long as the kernel that fills it.
+void advise_huge_pages([[maybe_unused]] AtenTensorHandle tensor, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = 2 << 20;
+  void* data;
+  if (bytes < 16 * kHugePage || aoti_torch_get_data_ptr(tensor, &data)) return;
+  std::align(kHugePage, kHugePage, data, bytes);
+  madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32_t device_index) {
   int64_t strides[3], stride = 1;
   bool overflows = false;
   for (size_t axis = shape.size(); axis-- > 0;) {
-    strides[axis] = stride;
-    overflows |= __builtin_mul_overflow(stride, std::max<int64_t>(shape.begin()[axis], 1), &stride);
+    strides[axis] = std::max<int64_t>(stride, 1);
+    overflows |= __builtin_mul_overflow(stride, shape.begin()[axis], &stride);
   }
   AtenTensorHandle handle = nullptr;
   if (overflows || aoti_torch_empty_strided(shape.size(), shape.begin(), strides, dtype,
                                             device_type, device_index, &handle)) {
     require(false, "not enough memory for an array of shape ", describe(shape));
   }
+  if (device_type == aoti_torch_device_type_cpu()) {
+ advise_huge_pages(handle, stride * aoti_torch_dtype_element_size(dtype));
+}
   return handle;
 }
 
