@@ -19,7 +19,7 @@ def is_required(tensors: Sequence[Tensor | None]) -> bool:
         # Looking for tangents costs a microsecond, and there are none outside a dual level.
         or (forward_ad._current_level >= 0 and _has_tangent(tensors))
         or torch.compiler.is_exporting()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
     )
 
 
@@ -55,5 +55,4 @@ def gradients(
     """
     with _without_autocast(inputs[0]):
         pull_back = torch.func.vjp(function, *map(_widened, inputs))[1]
-        results: tuple[Tensor, ...] = pull_back(tuple(map(_widened, grads)))
-    return results
+        return pull_back(tuple(map(_widened, grads)))

@@ -80,9 +80,7 @@ def _cross_backward(
     return _empty(x0, for_x0), _empty(x, for_x), grad_weight, grad_bias
 
 
-def _cross_net_forward(
-    x0: Tensor, weight: Tensor, bias: Tensor, save: bool
-) -> Results:
+def _cross_net_forward(x0: Tensor, weight: Tensor, bias: Tensor, save: bool) -> Results:
     dots_shape = weight.shape[0], x0.shape[0]
     return _empty(x0), x0.new_empty(dots_shape, dtype=wide(x0.dtype)) if save else None
 
@@ -99,9 +97,7 @@ def _cross_net_backward(
     return _empty(x0, for_x0), _empty(weight, for_weights), _empty(bias, for_weights)
 
 
-def _afm_pool_forward(
-    embeddings: Tensor, weight: Tensor, *rest: Any
-) -> Results:
+def _afm_pool_forward(embeddings: Tensor, weight: Tensor, *rest: Any) -> Results:
     return_attention, save = rest[-2:]
     rows, fields, width = embeddings.shape
     pairs = fields * (fields - 1) // 2
@@ -149,12 +145,24 @@ allocate = Operators(
 )
 
 
+def _on_one_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a call to the fake, which must not pass off an empty result as real."""
+
+    def checked(*arguments: Any) -> Any:
+        devices = {argument.device for argument in arguments if isinstance(argument, Tensor)}
+        if len(devices) > 1:
+            raise RuntimeError(f"crosskern: tensors must share one device, but are on {devices}")
+        return function(*arguments)
+
+    return checked
+
+
 def define(namespace: str) -> Operators:
     """Declare the operators as `torch.ops.<namespace>.*`, for a back end to implement."""
     for name, fake in allocate._asdict().items():
         torch.library.define(
             f"{namespace}::{name}", SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,)
         )
-        torch.library.register_fake(f"{namespace}::{name}", fake)
+        torch.library.register_fake(f"{namespace}::{name}", _on_one_device(fake))
     library = getattr(torch.ops, namespace)
     return Operators(*(getattr(library, name).default for name in Operators._fields))

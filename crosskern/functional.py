@@ -6,7 +6,8 @@ float16. Under autocast dtypes may differ, and the result has the promoted one.
 """
 
 import math
-from typing import Literal, overload
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -60,10 +61,8 @@ def cross(
         (..., D).
     """
     tensors = x0, x, weight, bias
-    out: Tensor
     if has_torch_function(tensors):
-        out = handle_torch_function(cross, tensors, *tensors, residual=residual, backend=backend)
-        return out
+        return handle_torch_function(cross, tensors, *tensors, residual=residual, backend=backend)
     shape = shape_of("x0", x0, "(..., D)", 1)
     if not (
         matches("x", x, shape, "x0", x0)
@@ -74,8 +73,7 @@ def cross(
 
     backend = _choose(backend, x0, tensors)
     if backend == "reference":
-        out = _fallback.run(reference.cross, x0, x, weight, bias, residual=residual)
-        return out
+        return _fallback.run(reference.cross, x0, x, weight, bias, residual=residual)
     if len(shape) != 2:
         x0, x = _as_batch(x0, 1), _as_batch(x, 1)
     if _needs_grad(tensors):
@@ -99,10 +97,8 @@ def cross_net(x0: Tensor, weight: Tensor, bias: Tensor, *, backend: str = "auto"
         (..., D).
     """
     tensors = x0, weight, bias
-    out: Tensor
     if has_torch_function(tensors):
-        out = handle_torch_function(cross_net, tensors, *tensors, backend=backend)
-        return out
+        return handle_torch_function(cross_net, tensors, *tensors, backend=backend)
     shape = shape_of("x0", x0, "(..., D)", 1)
     stack = shape_of("weight", weight, "(L, D)", 2, 2)[0], shape[-1]
     if not (matches("weight", weight, stack, "x0", x0) & matches("bias", bias, stack, "x0", x0)):
@@ -110,8 +106,7 @@ def cross_net(x0: Tensor, weight: Tensor, bias: Tensor, *, backend: str = "auto"
 
     backend = _choose(backend, x0, tensors)
     if backend == "reference":
-        out = _fallback.run(reference.cross_net, x0, weight, bias)
-        return out
+        return _fallback.run(reference.cross_net, x0, weight, bias)
     if len(shape) != 2:
         x0 = _as_batch(x0, 1)
     if _needs_grad(tensors):
@@ -173,13 +168,13 @@ def afm_pool(
         return_attention: whether to return the weights too, from before dropout.
 
     Returns:
-        (..., K), or that and the attention, (..., P), for the pairs (0, 1), (0, 2), ..., (1, 2), ...
+        (..., K), or that and the attention, (..., P). Pairs go (0, 1), (0, 2), ..., (1, 2), ...
     """
     tensors = embeddings, weight, bias, score
-    result: Tensor | tuple[Tensor, Tensor]
     if has_torch_function((*tensors, mask)):
-        result = handle_torch_function(
-            afm_pool,
+        public: Callable[..., Any] = afm_pool
+        return handle_torch_function(
+            public,
             (*tensors, mask),
             *tensors,
             mask=mask,
@@ -187,7 +182,6 @@ def afm_pool(
             return_attention=return_attention,
             backend=backend,
         )
-        return result
     shape = shape_of("embeddings", embeddings, "(..., F, K)", 2)
     units = shape_of("weight", weight, "(T, K)", 2, 2)[0]
     _checks.check_afm_fields(shape[-2])
@@ -203,14 +197,13 @@ def afm_pool(
 
     backend = _choose(backend, embeddings, tensors)
     if backend == "reference":
-        result = _fallback.run(
+        return _fallback.run(
             reference.afm_pool,
             *tensors,
             mask=mask,
             dropout_p=dropout_p,
             return_attention=return_attention,
         )
-        return result
     if len(shape) != 3:
         embeddings, mask = _as_batch(embeddings, 2), mask if mask is None else _as_batch(mask, 1)
     seed = _dropout.draw_seed(dropout_p, embeddings.device)
@@ -238,20 +231,17 @@ def fm_pool(embeddings: Tensor, *, mask: Tensor | None = None, backend: str = "a
     Returns:
         (..., K).
     """
-    out: Tensor
     if has_torch_function((embeddings, mask)):
-        out = handle_torch_function(
+        return handle_torch_function(
             fm_pool, (embeddings, mask), embeddings, mask=mask, backend=backend
         )
-        return out
     shape = shape_of("embeddings", embeddings, "(..., F, K)", 2)
     if mask is not None:
         _checks.check_mask(mask, embeddings)
 
     backend = _choose(backend, embeddings, (embeddings,))
     if backend == "reference":
-        out = _fallback.run(reference.fm_pool, embeddings, mask=mask)
-        return out
+        return _fallback.run(reference.fm_pool, embeddings, mask=mask)
     if len(shape) != 3:
         embeddings, mask = _as_batch(embeddings, 2), mask if mask is None else _as_batch(mask, 1)
     if _needs_grad((embeddings,)):

@@ -53,5 +53,4 @@ resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _problem(name: str, device_type: str) -> str | None:
     if name not in _MODULES:
         return "this version of crosskern does not have it"
-    problem: str | None = _MODULES[name].problem(device_type)
-    return problem
+    return _MODULES[name].problem(device_type)

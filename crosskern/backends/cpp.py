@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,13 +18,13 @@ _FIX = (
 
 def _load() -> ctypes.CDLL | str:
     """The library, which registers its kernels as it loads, or else why there is none."""
-    spec = importlib.util.find_spec("crosskern._cpu")
-    if spec is None:
-        log = Path(__file__).parents[1] / "_cpu.error"
+    path = Path(__file__).parents[1] / "_cpu.abi3.so"
+    if not path.exists():
+        log = path.with_name("_cpu.error")
         cause = f": {log.read_text(errors='replace').strip()}" if log.exists() else ""
         return f"its C++ kernels were not built{cause}. {_FIX}"
     try:
-        library = ctypes.CDLL(spec.origin)
+        library = ctypes.CDLL(str(path))
     except OSError as error:
         return f"its C++ kernels did not load: {error}. {_FIX}"
     library.crosskern_instruction_set_name.restype = ctypes.c_char_p
@@ -58,8 +57,7 @@ def instruction_sets() -> list[str]:
 
 def instruction_set() -> str:
     """The one in use."""
-    index: int = _loaded().crosskern_selected_instruction_set()
-    return instruction_sets()[index]
+    return instruction_sets()[_loaded().crosskern_selected_instruction_set()]
 
 
 @contextlib.contextmanager

@@ -27,8 +27,7 @@ class Case:
 
     @property
     def reference(self) -> Layer:
-        layer: Layer = getattr(reference, self.operator)
-        return layer
+        return getattr(reference, self.operator)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Case":
         inputs = {name: change(tensor) for name, tensor in self.inputs.items()}

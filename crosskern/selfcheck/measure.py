@@ -1,6 +1,7 @@
 """The time and the memory of one step of a layer."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -67,7 +68,8 @@ def time_in_turns(
 
 
 def peak_bytes(step: Step) -> int:
-    """The most that a step holds at once, beyond its inputs. Kernel scratch and results count."""
+    """The most that a step holds at once, beyond its inputs, by torch's allocator."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
     assert profile.kineto_results is not None

@@ -20,8 +20,7 @@ def cross_addcmul(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor
 
 def cross_outer_product(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     outer = torch.bmm(x0[:, :, None], x[:, None, :])
-    out: Tensor = torch.tensordot(outer, weight, 1) + bias + x
-    return out
+    return torch.tensordot(outer, weight, 1) + bias + x
 
 
 def layer_by_layer(

@@ -131,8 +131,9 @@ struct Strided {
   INLINE T* operator[](int64_t row) const { return data + row * stride; }
   INLINE Strided from(int64_t row) const { return {data ? (*this)[row] : nullptr, stride}; }
 
-  // The block that starts at a row and a column, hidden from the optimiser. It would otherwise keep a pointer for
-  // each row of each array across the column loop, and spill vector registers to hold them.
+  // The block that starts at a row and a column, hidden from the optimiser. It would otherwise keep
+  // a pointer for each row of each array across the column loop, and spill vector registers to hold
+  // them.
   INLINE Strided corner(int64_t row, int64_t d) const {
     Strided shifted{(*this)[row] + d, stride};
     asm("" : "+r"(shifted.data), "+r"(shifted.stride));

@@ -125,8 +125,8 @@ class AttentionNetwork {
     for (int first = 0; first < pairs; first += M) {
       Vec<A> hidden[M][N];
       UNROLL for (int i = 0; i < M * N; ++i) {
- hidden[i / N][i % N] = kSteps == 1 ? load(bias + i % N * W) : Vec<A>{};
-}
+        hidden[i / N][i % N] = kSteps == 1 ? load(bias + i % N * W) : Vec<A>{};
+      }
       const A *weights = panel, *slice = z + first * W;
       for (int64_t left = width; left > 0; left -= W, slice += kBlockPairs * W) {
         const A *column = slice, *end = slice + std::min<int64_t>(left, W);
@@ -134,7 +134,8 @@ class AttentionNetwork {
           Vec<A> w[N];
           UNROLL for (int n = 0; n < N; ++n) w[n] = load(weights + n * W);
           UNROLL for (int m = 0; m < M; ++m) {
-            UNROLL for (int n = 0; n < N; ++n) hidden[m][n] += broadcast<kSteps>(column + m * W) * w[n];
+            UNROLL for (int n = 0; n < N; ++n) hidden[m][n] +=
+                broadcast<kSteps>(column + m * W) * w[n];
           }
           weights += kSteps * kPanelUnits;
         } while ((column += kSteps) < end);
@@ -142,7 +143,8 @@ class AttentionNetwork {
       if constexpr (kSteps == 2) {
         UNROLL for (int m = 0; m < M; ++m) {
           const Vec<A> both = hidden[m][0], none = {};
-          hidden[m][0] = shuffle<Unzip<false>>(both, none) + shuffle<Unzip<true>>(both, none) + load(bias);
+          hidden[m][0] =
+              shuffle<Unzip<false>>(both, none) + shuffle<Unzip<true>>(both, none) + load(bias);
         }
       }
 

@@ -63,7 +63,8 @@ class CrossBackwardKernel {
   void run() const {
     const int64_t stride = weight_.stride();
     const Tasks tasks(p_.rows, 12 * stride / kLanes<A> + 16);
-    const auto sums = tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0, tasks.rows_per_task());
+    const auto sums =
+        tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0, tasks.rows_per_task());
     tasks.run([&](int64_t task, int64_t begin, int64_t end) {
       sums[task].sum(begin, end, [&](int64_t first, int64_t last) {
         for_each_tile<kTileRows<A>>(

@@ -29,7 +29,8 @@ INLINE void multiply_add(V (&sums)[M][C], const Element<V>* factors, Strided<con
   for (int64_t i = 0; i < count; ++i, factors += kStepI, source.data += source.stride) {
     if (ahead) prefetch<C>(source[ahead]);
     V values[C];
-    UNROLL for (int c = 0; c < C; ++c) values[c] = load(source.data + c * kLanes<Element<V>>, extent);
+    UNROLL for (int c = 0; c < C; ++c) values[c] =
+        load(source.data + c * kLanes<Element<V>>, extent);
     UNROLL for (int m = 0; m < M; ++m) {
       UNROLL for (int c = 0; c < C; ++c) sums[m][c] += factors[m * kStepM] * values[c];
     }
@@ -82,8 +83,8 @@ class CrossNetForwardKernel {
         A alpha[Strips<T>::kMostRows];
         std::fill(std::begin(alpha), std::end(alpha), A{1});
         for (int64_t l = 0; l < p_.layers; l += kTileLayers) {
-          with_constant<kTileLayers>(p_.layers - l,
-                                     [&](auto layers) { advance<layers()>(first, rows, l, alpha); });
+          with_constant<kTileLayers>(
+              p_.layers - l, [&](auto layers) { advance<layers()>(first, rows, l, alpha); });
         }
         write_rows(first, rows, alpha);
       });
@@ -155,8 +156,8 @@ class CrossNetBackwardKernel {
 
   void run() const {
     const Tasks tasks(p_.rows, (2 * p_.layers + 8) * (stride_ / W + 1));
-    const auto workspaces =
-        tasks.make<Workspace>(p_.grad_weight ? dq_offset_ + p_.layers * W : 0, tasks.rows_per_task(), p_.layers);
+    const auto workspaces = tasks.make<Workspace>(p_.grad_weight ? dq_offset_ + p_.layers * W : 0,
+                                                  tasks.rows_per_task(), p_.layers);
     tasks.run([&](int64_t task, int64_t begin, int64_t end) {
       const Workspace& work = workspaces[task];
       work.sum(begin, end, [&](int64_t block_begin, int64_t block_end) {
@@ -257,7 +258,8 @@ class CrossNetBackwardKernel {
     const Strided<A> sums{totals, stride_}, dq{totals + dq_offset_, W};
     const auto w = weights_.w();
     const auto bias = typed<T>(Rows{p_.bias, width});
-    const auto grad_weight = typed<T>(p_.grad_weight, width), grad_bias = typed<T>(p_.grad_bias, width);
+    const auto grad_weight = typed<T>(p_.grad_weight, width),
+               grad_bias = typed<T>(p_.grad_bias, width);
     for (int64_t l = 0; l < layers; ++l) store(dq[l], sum_across(load(dq[l])));
     for_each_vector<A>(0, width, [&](int64_t d, auto extent) INLINE_LAMBDA {
       Vec<A> c = {}, db = load(sums[layers] + d);

@@ -49,7 +49,8 @@ NOINLINE void for_each_fm_tile(const FmInputs p, int64_t begin, int64_t end,
     for (int64_t row = begin; row < end; ++row) {
       if constexpr (kMasked) read_presence<A>(p, row, 1, scratch);
       for_each_group<A, N>(p.width, [&](auto n, int64_t k, auto extent) INLINE_LAMBDA {
-        body(FmTile<T, n(), false, kMasked, decltype(extent)>{p.embeddings, presence, row, k, extent});
+        body(FmTile<T, n(), false, kMasked, decltype(extent)>{p.embeddings, presence, row, k,
+                                                              extent});
       });
     }
     return;
@@ -85,7 +86,8 @@ class FmForwardKernel {
 
   void run() const {
     const Tasks tasks(p_.rows, 3 * p_.fields * ceil_div(p_.width, kLanes<A>));
-    run_fm_tiles<T>(p_, tasks, [&](int64_t) { return Body{p_.fields, typed<T>(p_.out, p_.width)}; });
+    run_fm_tiles<T>(p_, tasks,
+                    [&](int64_t) { return Body{p_.fields, typed<T>(p_.out, p_.width)}; });
   }
 
  private:

@@ -85,7 +85,8 @@ struct Strips {
 
   Strips(int64_t batch_rows, int64_t width, int tile_rows, int64_t strip_bytes) {
     const int64_t row_bytes = width * sizeof(T);
-    rows = std::clamp<int64_t>(strip_bytes / row_bytes / tile_rows * tile_rows, tile_rows, kMostRows);
+    rows =
+        std::clamp<int64_t>(strip_bytes / row_bytes / tile_rows * tile_rows, tile_rows, kMostRows);
     prefetches = batch_rows * row_bytes > (3 << 20);
   }
 

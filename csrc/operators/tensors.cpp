@@ -69,8 +69,8 @@ AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32
     require(false, "not enough memory for an array of shape ", describe(shape));
   }
   if (device_type == aoti_torch_device_type_cpu()) {
- advise_huge_pages(handle, stride * aoti_torch_dtype_element_size(dtype));
-}
+    advise_huge_pages(handle, stride * aoti_torch_dtype_element_size(dtype));
+  }
   return handle;
 }
 

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+
+# A distribution's own Python refuses pip, so it gets a virtual environment that sees its packages.
+MANAGED := $(shell $(PYTHON) -c "import os, sys, sysconfig; print(sys.prefix == sys.base_prefix \
+	and os.path.exists(sysconfig.get_path('stdlib') + '/EXTERNALLY-MANAGED'))")
+PY := $(if $(filter True,$(MANAGED)),.venv/bin/python,$(PYTHON))
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
+# One set of stamps for each environment.
+STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo install test test-full test-sanitized lint format bench
+
+demo: install
+	$(PY) -m crosskern
+
+install: $(STAMPS)/built
+
+test: install $(STAMPS)/extra-test
+	$(PY) -m pytest $(ARGS)
+
+test-full: install $(STAMPS)/extra-test
+	$(PY) -m pytest --slow
+	$(MAKE) test-sanitized
+
+# Linux and GCC. Python is not built with the sanitizer, so its runtime has to be preloaded.
+test-sanitized: install $(STAMPS)/extra-test
+	CROSSKERN_SANITIZE=address,undefined $(PY) setup.py --quiet build \
+		--build-base build/sanitized --build-lib build/sanitized/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=1073741824 \
+		$(PY) -P -m pytest --capture=sys -o pythonpath=build/sanitized/lib --import-mode=append -k cpp
+
+lint: install $(STAMPS)/extra-test $(STAMPS)/extra-lint
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(CXX_FILES)
+
+format: $(STAMPS)/extra-lint
+	$(PY) -m ruff format .
+	$(PY) -c "import clang_format; clang_format.clang_format()" -i $(CXX_FILES)
+
+# With glibc's default settings, page faults slow the rivals up to fourfold and flatter crosskern.
+bench: install $(STAMPS)/extra-test
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY) -m pytest benchmarks $(ARGS)
+
+$(STAMPS)/tools:
+ifeq ($(MANAGED),True)
+	$(PYTHON) -m venv --system-site-packages .venv
+	@echo "Installing into .venv: run '. .venv/bin/activate' to use crosskern afterwards."
+endif
+	$(PY) -m pip show --quiet torch 2>/dev/null || $(PIP) $(TORCH)
+	$(PIP) "setuptools>=77" ninja numpy
+	@$(PY) -c "import sys, torch; torch.__version__ >= '2.11.0a0' \
+		or sys.exit(f'crosskern needs torch 2.11 or later, and this is {torch.__version__}')"
+	@mkdir -p $(@D) && touch $@
+
+# With no stamp, a failed build is tried again next time.
+$(STAMPS)/built: $(STAMPS)/tools setup.py pyproject.toml $(filter csrc/%,$(CXX_FILES))
+	@echo "Building the kernels, which takes about a minute."
+	$(PIP) --no-build-isolation --editable ".[examples]"
+	@test -e crosskern/_cpu.error || touch $@
+
+$(STAMPS)/extra-%: $(STAMPS)/tools pyproject.toml
+	$(PIP) $$($(PY) -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'])")
+	@touch $@

@@ -1,0 +1,118 @@
+"""Tables and a chart from raw results: `python -m benchmarks.report FOLDER` draws them again."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from matplotlib.figure import Figure
+
+from benchmarks.results import Medians, Results
+from benchmarks.suite import OURS, RIVALS, VARIANTS, Problem
+from crosskern.selfcheck.cases import AXES
+from crosskern.selfcheck.measure import MODES
+
+TITLES = {"cross_net": "Cross stack", "afm_pool": "AFM pooling"}
+
+
+def speed_up(times: dict[str, float]) -> float:
+    return min(times[name] for name in RIVALS if name in times) / times[OURS]
+
+
+def _share_of_limit(problem: Problem, times: dict[str, float], sgemm_gflops: float) -> str:
+    limits = {"copy": times["copy"], "sgemm": 2 * problem.multiply_adds() / (sgemm_gflops * 1e9)}
+    name = max(limits, key=limits.__getitem__)
+    return f"{limits[name] / times[OURS]:.0%} of {name}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * (width - 1) + ":" for width in widths])
+    return "\n".join("| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in cells)
+
+
+def _label(problem: Problem) -> str:
+    return ", ".join(map(str, problem.sizes))
+
+
+def _speed_section(operator: str, times: Medians, sgemm_gflops: float) -> str:
+    others = [n for n in (*RIVALS, "naive", *VARIANTS) if any(n in row for row in times.values())]
+    rows = [
+        [
+            _label(problem),
+            problem.mode,
+            f"{row[OURS] * 1e3:.3f}",
+            f"**{speed_up(row):.1f}×**",
+            _share_of_limit(problem, row, sgemm_gflops),
+            *(f"{row[name] / row[OURS]:.2f}" if name in row else "" for name in others),
+        ]
+        for problem, row in sorted(times.items(), key=lambda item: MODES.index(item[0].mode))
+    ]
+    header = [", ".join(AXES[operator]), "mode", "ms", "speed-up", "limit", *others]
+    summary = []
+    for mode in MODES:
+        if gains := [speed_up(row) for problem, row in times.items() if problem.mode == mode]:
+            summary.append(f"{mode} {geometric_mean(gains):.2f}× (least {min(gains):.2f}×)")
+    return f"## {operator}\n\nGeometric mean: {', '.join(summary)}.\n\n{_table(header, rows)}"
+
+
+def _memory_section(peaks: Medians) -> str:
+    rows = [
+        [
+            f"{problem.operator} {_label(problem)}",
+            problem.mode,
+            *(f"{row[name] / 1e6:.1f}" for name in (OURS, "libraries")),
+            f"{row['libraries'] / row[OURS]:.1f}",
+        ]
+        for problem, row in peaks.items()
+    ]
+    header = ["case", "mode", "crosskern MB", "libraries MB", "ratio"]
+    return f"## Peak memory beyond the inputs\n\n{_table(header, rows)}"
+
+
+def _chart(times: Medians, caption: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    for axes, (operator, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
+        labels = list(dict.fromkeys(_label(p) for p in times if p.operator == operator))
+        for mode, offset in zip(MODES, (-0.2, 0.2), strict=True):
+            shown = [p for p in times if (p.operator, p.mode) == (operator, mode)]
+            places = [labels.index(_label(problem)) + offset for problem in shown]
+            bars = axes.barh(places, [speed_up(times[p]) for p in shown], 0.38, label=mode)
+            axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(labels)), labels, fontsize=9)
+        axes.set_title(f"{title} ({', '.join(AXES[operator])})", fontsize=11)
+        axes.set_xlabel("speed-up over the fastest of eager and torch.compile", fontsize=9)
+        axes.margins(x=0.1)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[-1].legend(loc="lower right", frameon=False)
+    figure.supxlabel(caption, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def write(results: Results) -> str:
+    """Write `README.md` and `chart.png` beside the raw rows, and return the text."""
+    machine, times = results.machine(), results.medians("seconds")
+    caption = ", ".join(f"{key} {value}" for key, value in machine.items() if key != "malloc")
+    caption = f"float32; {caption.removeprefix('device ')}"
+    sections = [
+        f"# Benchmark results\n\n{caption}.\n\n"
+        "`ms` is crosskern's time and `speed-up` is over the fastest rival. The columns after "
+        "`limit` are times, as multiples of crosskern's."
+    ]
+    for operator in dict.fromkeys(problem.operator for problem in times):
+        own = {problem: row for problem, row in times.items() if problem.operator == operator}
+        sections.append(_speed_section(operator, own, machine["sgemm GFLOP/s"]))
+    sections.append(_memory_section(results.medians("bytes")))
+    text = "\n\n".join(sections) + "\n"
+    (results.folder / "README.md").write_text(text, encoding="utf-8")
+    _chart(times, caption, results.folder / "chart.png")
+    return text
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    print(write(Results(parser.parse_args().folder)))

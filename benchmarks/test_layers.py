@@ -1,0 +1,24 @@
+"""Speed and memory. Each timing is one contender's turn at one problem."""
+
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from benchmarks import suite
+from benchmarks.results import Results
+from crosskern.selfcheck import measure
+
+
+def test_speed(
+    benchmark: BenchmarkFixture, results: Results, problem: suite.Problem, turn: int, contender: str
+) -> None:
+    step = suite.steps_of(problem)(contender)
+    step()  # Brings this contender's data back into cache.
+    benchmark(step)
+    assert benchmark.stats is not None
+    results.add(problem, contender, "seconds", benchmark.stats["median"])
+
+
+def test_memory(results: Results, problem: suite.Problem) -> None:
+    for contender in suite.OURS, "libraries":
+        results.add(
+            problem, contender, "bytes", measure.peak_bytes(suite.steps_of(problem)(contender))
+        )

@@ -1,0 +1,73 @@
+import contextlib
+import ctypes
+import platform
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from crosskern.backends import cpp
+from tests.targets import KERNELS, REFERENCE
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fresh_memory_holds_nan():
+    """glibc fills what it hands out with the complement of this value's low byte."""
+    if platform.libc_ver()[0] == "glibc":
+        m_perturb = -6
+        ctypes.CDLL(None).mallopt(m_perturb, 0x100)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def _activate(target):
+    with cpp.use_instruction_set(target.isa) if target.isa else contextlib.nullcontext():
+        yield target
+
+
+@pytest.fixture(params=KERNELS, ids=str)
+def kernel(request):
+    """Each back end with kernels, on each instruction set."""
+    yield from _activate(request.param)
+
+
+@pytest.fixture(params=[*KERNELS, REFERENCE], ids=str)
+def target(request):
+    """The kernels and the reference."""
+    yield from _activate(request.param)
+
+
+@pytest.fixture(params=list({target.backend: target for target in KERNELS[::-1]}.values()), ids=str)
+def backend(request):
+    """Each back end with kernels once, for what does not depend on the instruction set."""
+    yield from _activate(request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

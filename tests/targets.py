@@ -1,0 +1,38 @@
+"""The back ends under test. One that joins KERNELS inherits the whole suite."""
+
+import dataclasses
+
+import torch
+
+from crosskern.backends import cpp
+from crosskern.selfcheck.cases import make_case
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+# A small, odd size for each operator.
+SMALL = {"cross": (6, 19), "cross_net": (6, 19, 3), "afm_pool": (6, 4, 5, 7), "fm_pool": (6, 4, 5)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str = "cpu"
+    isa: str | None = None
+
+    def __str__(self):
+        return f"{self.backend}-{self.isa or self.device}"
+
+    def case(self, operator, sizes=None, dtype=torch.float32, **options):
+        return make_case(operator, sizes or SMALL[operator], dtype, self.device, **options)
+
+    def results(self, case, **options):
+        return case.results(case.on(self.backend), **options)
+
+
+# If the kernels did not build or load, this raises and every test fails.
+KERNELS = [Target("cpp", isa=name) for name in cpp.instruction_sets()]
+REFERENCE = Target("reference")
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

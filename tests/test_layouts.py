@@ -1,0 +1,82 @@
+"""Any strides, any batch axes, and mixed dtypes under autocast."""
+
+import pytest
+import torch
+
+from tests.targets import SMALL, assert_same_bits
+
+
+def reversed_axes(tensor):
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def padded(tensor, axis, before, after):
+    """A slice of a larger tensor that holds junk, like the gradient that comes out of a `cat`."""
+    sizes = list(tensor.shape)
+    sizes[axis] += before + after
+    larger = tensor.new_full(sizes, True if tensor.dtype == torch.bool else torch.nan)
+    return larger.narrow(axis, before, tensor.shape[axis]).copy_(tensor)
+
+
+LAYOUTS = {
+    "transposed": reversed_axes,
+    "batch second": lambda t: (
+        t.transpose(0, -2).contiguous().transpose(0, -2) if t.dim() > 1 else t
+    ),
+    "every other": lambda t: torch.stack([t, t.roll(1)], -1)[..., 0],
+    "columns of a cat": lambda t: padded(t, -1, 3, 2),
+    "some fields": lambda t: padded(t, min(1, t.dim() - 1), 1, 1),
+    "offset": lambda t: padded(t, 0, 1, 0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("operator", SMALL)
+def test_strides(kernel, operator, layout, dtype):
+    case = kernel.case(operator, dtype=dtype, masked="pool" in operator)
+    strided = case.map(LAYOUTS[layout])
+    strided.options = {name: LAYOUTS[layout](mask) for name, mask in case.options.items()}
+    torch.testing.assert_close(kernel.results(strided), kernel.results(case))
+
+
+@pytest.mark.parametrize("corner", [(0,), (0, 0), (slice(None), slice(1))], ids=str)
+@pytest.mark.parametrize("operator", SMALL)
+def test_expanded_inputs_and_gradients(kernel, operator, corner):
+    case = kernel.case(operator).map(lambda t: t[corner].expand_as(t) if len(t) == 6 else t)
+    assert 0 in case.grads[0].stride()
+    torch.testing.assert_close(
+        kernel.results(case), kernel.results(case.map(torch.Tensor.contiguous))
+    )
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3), (1, 6, 1), (2, 0)], ids=str)
+@pytest.mark.parametrize("operator", SMALL)
+def test_batch_axes(target, operator, batch):
+    rows = torch.Size(batch).numel()
+    options = {"return_attention": True, "dropout_p": 0.3} if operator == "afm_pool" else {}
+    flat = target.case(operator, (rows, *SMALL[operator][1:]), masked="pool" in operator, **options)
+
+    def unflatten(tensor):
+        is_batched = torch.is_tensor(tensor) and len(tensor) == rows
+        return tensor.view((*batch, *tensor.shape[1:])) if is_batched else tensor
+
+    shaped = flat.map(unflatten)
+    shaped.options = {name: unflatten(value) for name, value in flat.options.items()}
+    expected = {name: unflatten(value) for name, value in target.results(flat).items()}
+    torch.testing.assert_close(target.results(shaped), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("operator", ["cross", "cross_net", "afm_pool"])
+def test_autocast_promotes_and_casts_nothing_down(target, operator, dtype):
+    case = target.case(operator)
+    first = next(iter(case.inputs))
+    case.inputs[first] = case.inputs[first].to(dtype)
+    expected = target.results(case.map(torch.Tensor.float))
+    expected[f"grad_{first}"] = expected[f"grad_{first}"].to(dtype)
+    leaves = [tensor.requires_grad_() for tensor in case.inputs.values()]
+    with torch.autocast(target.device, torch.bfloat16):
+        (out,) = case.outputs(case.on(target.backend))
+    assert_same_bits([out, *torch.autograd.grad(out, leaves, case.grads)], [*expected.values()])
