@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.targets import SMALL, assert_same_bits
+from tests.targets import DTYPES, SMALL, assert_same_bits
 
 
 def reversed_axes(tensor):
@@ -24,6 +24,7 @@ LAYOUTS = {
     "batch second": lambda t: (
         t.transpose(0, -2).contiguous().transpose(0, -2) if t.dim() > 1 else t
     ),
+    "last two swapped": lambda t: t.mT.contiguous().mT if t.dim() > 1 else t,
     "every other": lambda t: torch.stack([t, t.roll(1)], -1)[..., 0],
     "columns of a cat": lambda t: padded(t, -1, 3, 2),
     "some fields": lambda t: padded(t, min(1, t.dim() - 1), 1, 1),
@@ -39,6 +40,13 @@ def test_strides(kernel, operator, layout, dtype):
     strided = case.map(LAYOUTS[layout])
     strided.options = {name: LAYOUTS[layout](mask) for name, mask in case.options.items()}
     torch.testing.assert_close(kernel.results(strided), kernel.results(case))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("operator", "sizes"), [("cross", (531, 70)), ("fm_pool", (40, 35, 33))])
+def test_transposed_inputs_of_many_tiles(kernel, operator, sizes, dtype):
+    case = kernel.case(operator, sizes, dtype)
+    assert_same_bits(kernel.results(case.map(LAYOUTS["last two swapped"])), kernel.results(case))
 
 
 @pytest.mark.parametrize("corner", [(0,), (0, 0), (slice(None), slice(1))], ids=str)

@@ -44,14 +44,14 @@ def census_lines(count):
         job, sex = draw.choice(["Sales", "Tech-support"]), draw.choice(["Male", "Female"])
         label = ">50K" if (job == "Sales") == (sex == "Male") else "<=50K"
         yield (
-            f"{draw.randint(20, 23)}, ?, 1000, HS-grad, 9, Divorced, {job}, Unmarried, Other, {sex}, "
-            f"0, 0, 40, Canada, {label}"
+            f"{draw.randint(20, 23)}, ?, 1000, HS-grad, 9, Divorced, {job}, Unmarried, Other, "
+            f"{sex}, 0, 0, 40, Canada, {label}"
         )
 
 
 def test_the_example_learns_an_interaction_on_both_back_ends(tmp_path):
     (tmp_path / "data").write_text("\n".join(census_lines(5000)))
-    example = run("examples/income.py", tmp_path / "data")
+    example = run("examples/income.py", tmp_path / "data", "--epochs=30")
     assert example.returncode == 0, example.stderr
     scores = re.findall(r"^(?:DCN|AFM) +(?:kernels|reference) +(\S+)", example.stdout, re.M)
     assert [float(score) for score in scores] == pytest.approx([1] * 4, abs=0.003)

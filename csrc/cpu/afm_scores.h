@@ -6,7 +6,7 @@
 #pragma once
 
 #include "afm_chunk.h"
-#include "lanes.h"
+#include "transpose.h"
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
@@ -35,10 +35,7 @@ class AttentionNetwork {
       const int64_t units = std::clamp<int64_t>(p.units - t, 0, W);
       for_each_vector<A>(0, width_, [&](int64_t k, auto extent) INLINE_LAMBDA {
         Vec<A> block[W];
-        UNROLL for (int i = 0; i < W; ++i) {
-          block[i] = i < units ? load(weight[t + i] + k, extent) : Vec<A>{};
-        }
-        transpose(block);
+        load_transposed(weight.corner(t, k), units, extent, block);
         UNROLL for (int i = 0; i < W; ++i) {
           if (k + i < width_) store(panel[k + i], block[i]);
         }

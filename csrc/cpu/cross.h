@@ -11,6 +11,13 @@
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
+// Memory sets the pace for wide rows, and the hardware fetches them best one at a time.
+template <class A, class Body>
+INLINE void for_each_cross_tile(int64_t width, int64_t begin, int64_t end, Body body) {
+  if (width * sizeof(A) >= 512) for_each_tile<1>(begin, end, body);
+  else for_each_tile<kTileRows<A>>(begin, end, body);
+}
+
 template <class T>
 class CrossForwardKernel {
   using A = Wide<T>;
@@ -24,8 +31,8 @@ class CrossForwardKernel {
   void run() const {
     Tasks(p_.rows, 6 * ceil_div(p_.width, kLanes<A>) + 8)
         .run([&](int64_t, int64_t begin, int64_t end) {
-          for_each_tile<kTileRows<A>>(begin, end,
-                                      [&](auto rows, int64_t row) { tile<rows()>(row); });
+          for_each_cross_tile<A>(p_.width, begin, end,
+                                 [&](auto rows, int64_t row) { tile<rows()>(row); });
         });
   }
 
@@ -67,8 +74,9 @@ class CrossBackwardKernel {
         tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0, tasks.rows_per_task());
     tasks.run([&](int64_t task, int64_t begin, int64_t end) {
       sums[task].sum(begin, end, [&](int64_t first, int64_t last) {
-        for_each_tile<kTileRows<A>>(
-            first, last, [&](auto rows, int64_t row) { tile<rows()>(row, sums[task].block()); });
+        for_each_cross_tile<A>(p_.width, first, last, [&](auto rows, int64_t row) {
+          tile<rows()>(row, sums[task].block());
+        });
       });
     });
     if (!p_.grad_weight) return;

@@ -147,10 +147,11 @@ class CrossNetBackwardKernel {
   };
 
  public:
+  // Each strip reads and writes all L rows of sums, so a deeper stack takes longer strips.
   explicit CrossNetBackwardKernel(const CrossNetBackward& p)
       : p_(p),
         weights_(p),
-        strips_(p.rows, p.width, 8, 80 << 10),
+        strips_(p.rows, p.width, 8, p.layers * (8 << 10)),
         stride_(weights_.w().stride),
         dq_offset_((p.layers + 1) * stride_) {}
 
@@ -166,9 +167,6 @@ class CrossNetBackwardKernel {
           if (p_.grad_x0) write_grad_x0(first, rows, work.factors.data());
           if (!p_.grad_weight) return;
           const Strided<A> sums{work.block(), stride_};
-          A ones[kStrip];
-          std::fill_n(ones, kStrip, 1);
-          add_rows<1>(typed<T>(p_.grad).from(first), rows, ones, sums.from(p_.layers), false);
           for (int64_t l = 0; l < p_.layers; l += 6) {
             with_constant<6>(p_.layers - l, [&](auto layers) {
               add_rows<layers()>(typed<T>(p_.x0).from(first), rows, &work.factors[l * kStrip],
@@ -189,9 +187,27 @@ class CrossNetBackwardKernel {
     const auto dots = typed<A>(Rows{p_.dots, p_.rows});
     const A* q = weights_.q();
 
+    const auto upcoming = typed<T>(strips_.prefetches ? p_.grad_x0 : nullptr, width).from(first);
+    A* g_sums = sums ? sums + layers * stride_ : nullptr;
+
     A last_delta[kStrip];
     for_each_tile<kTileRows<A>>(0, rows, [&](auto tile_rows, int64_t row) INLINE_LAMBDA {
-      write(last_delta + row, row_dots<tile_rows()>(grad.from(row), x0.from(row), width));
+      constexpr int R = decltype(tile_rows)::value;
+      VectorOf<A, R> delta[1];
+      sum_columns<A, R>(width, delta, [&](auto& products, int64_t d, auto extent) INLINE_LAMBDA {
+        const auto g = grad.corner(row, d), x = x0.corner(row, d);
+        Vec<A> g_sum = {};
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Vec<A> value = load(g[r], extent);
+          products[0][r] += value * load(x[r], extent);
+          g_sum += value;
+        }
+        if (sums) store(g_sums + d, load(g_sums + d) + g_sum);
+        if (!upcoming.data) return;
+        const auto next = upcoming.corner(row, d);
+        UNROLL for (int r = 0; r < R; ++r) prefetch(next[r]);
+      });
+      write(last_delta + row, delta[0]);
     });
     for_each_vector<A>(0, rows, [&](int64_t row, auto extent) INLINE_LAMBDA {
       const Strided<A> factor{factors + row, kStrip};

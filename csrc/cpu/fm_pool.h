@@ -151,6 +151,8 @@ class FmBackwardKernel {
         UNROLL for (int n = 0; n < N; ++n) {
           const Vec<A> others = sum[n] + load(later + (f * N + n) * W);
           sum[n] += tile.get(n, f);
+          // The hardware does not foresee these scattered stores.
+          prefetch(tile.in(out)[n] + f * width + kTileRows<A> * out.stride);
           store(tile.in(out)[n] + f * width, tile.masked(g[n] * others, n, f), tile.extent);
         }
       }

@@ -6,6 +6,7 @@
 #include "cross.h"
 #include "cross_net.h"
 #include "fm_pool.h"
+#include "transpose.h"
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
@@ -22,7 +23,7 @@ void launch(const Params& params) {
 const Kernels kKernels = {
     launch<CrossForwardKernel>,     launch<CrossBackwardKernel>, launch<CrossNetForwardKernel>,
     launch<CrossNetBackwardKernel>, launch<AfmForwardKernel>,    launch<AfmBackwardKernel>,
-    launch<FmForwardKernel>,        launch<FmBackwardKernel>,
+    launch<FmForwardKernel>,        launch<FmBackwardKernel>,    launch<TransposeKernel>,
 };
 
 }  // namespace crosskern::cpu::CROSSKERN_ISA

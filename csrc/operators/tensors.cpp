@@ -114,6 +114,19 @@ const Tensor& Call::contiguous(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : copies_.emplace_back(torch::stable::contiguous(tensor));
 }
 
+const Tensor& Call::with_dense_rows(const Tensor& tensor) {
+  if (last_axis_is_dense(tensor)) return tensor;
+  if (tensor.stride(-2) != 1 || tensor.numel() == 0 || !kernels().transpose)
+    return contiguous(tensor);
+  const int64_t rows = tensor.size(-2), width = tensor.size(-1);
+  const int64_t count = tensor.numel() / (rows * width);
+  const Tensor& copy = copies_.emplace_back(tensor.dim() == 2 ? output({rows, width})
+                                                              : output({count, rows, width}));
+  kernels().transpose({dtype_, count, rows, width, tensor.const_data_ptr(), tensor.stride(0),
+                       tensor.stride(-1), copy.mutable_data_ptr()});
+  return copy;
+}
+
 const void* Call::dense(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) {
   check(name, tensor, shape, dtype);
   return contiguous(tensor).const_data_ptr();
@@ -121,12 +134,12 @@ const void* Call::dense(const char* name, const Tensor& tensor, Shape shape, Sca
 
 Rows Call::rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width) {
   check(name, tensor, {rows, width}, stored_);
-  if (last_axis_is_dense(tensor)) return {tensor.const_data_ptr(), tensor.stride(0)};
-  if (rows > 1 && tensor.stride(0) == 0) {
+  if (rows > 1 && tensor.stride(0) == 0 && !last_axis_is_dense(tensor)) {
     // The gradient of a sum or a mean: one row serves for all.
     return {contiguous(torch::stable::select(tensor, 0, 0)).const_data_ptr(), 0};
   }
-  return {contiguous(tensor).const_data_ptr(), width};
+  const Tensor& readable = with_dense_rows(tensor);
+  return {readable.const_data_ptr(), readable.stride(0)};
 }
 
 FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mask) {
@@ -134,7 +147,7 @@ FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mas
   const int64_t fields = embeddings.size(1), width = embeddings.size(2);
   check("embeddings", embeddings, {rows, fields, width}, stored_);
   const void* present = mask ? dense("mask", *mask, {rows, fields}, ScalarType::Bool) : nullptr;
-  const Tensor& e = last_axis_is_dense(embeddings) ? embeddings : contiguous(embeddings);
+  const Tensor& e = with_dense_rows(embeddings);
   return {dtype_,
           rows,
           fields,

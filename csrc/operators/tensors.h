@@ -52,6 +52,7 @@ class Call {
  private:
   void check(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) const;
   const Tensor& contiguous(const Tensor& tensor);
+  const Tensor& with_dense_rows(const Tensor& tensor);
 
   ScalarType stored_;
   DType dtype_;
