@@ -1,11 +1,13 @@
 import contextlib
 import ctypes
 import platform
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import crosskern
 from crosskern.backends import cpp
 from tests.targets import KERNELS, REFERENCE
 
@@ -18,6 +20,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"crosskern from {Path(crosskern.__file__).parent}"
 
 
 def pytest_addoption(parser):

@@ -67,32 +67,42 @@ class Slices {
   INLINE void fill(int64_t first, int64_t count, Strided<const T> source, int64_t width,
                    const Presence<A>* presence) const {
     const auto target = slices();
-    for (int64_t slot = first; slot < first + count; ++slot) {
-      const T* from = source[slot - first];
-      A* to = target.data + slot * kLanes<A>;
-      const Presence<A> keep = presence ? presence[slot] : -1;
-      for_each_vector<A>(0, width, [&](int64_t k, auto extent) INLINE_LAMBDA {
-        store(to, keep_if(load(from + k, extent), keep));
-        to += target.stride;
-      });
-    }
+    each(first, count, width, presence,
+         [=](int64_t slot, int64_t k, auto extent, Presence<A> keep) INLINE_LAMBDA {
+           store(target[size_t(k) / kLanes<A>] + slot * kLanes<A>,
+                 keep_if(load(source[slot - first] + k, extent), keep));
+         });
   }
 
   template <class T>
-  INLINE void drain(int64_t count, Strided<T> target, int64_t width,
-                    const Presence<A>* presence) const {
+  NOINLINE void drain(int64_t count, Strided<T> target, int64_t width,
+                      const Presence<A>* presence) const {
     const auto source = slices();
-    for (int64_t slot = 0; slot < count; ++slot) {
-      const A* from = source.data + slot * kLanes<A>;
-      const Presence<A> keep = presence ? presence[slot] : -1;
-      for_each_vector<A>(0, width, [&](int64_t k, auto extent) INLINE_LAMBDA {
-        store(target[slot] + k, keep_if(load(from), keep), extent);
-        from += source.stride;
-      });
-    }
+    each(0, count, width, presence,
+         [=](int64_t slot, int64_t k, auto extent, Presence<A> keep) INLINE_LAMBDA {
+           store(target[slot] + k,
+                 keep_if(load(source[size_t(k) / kLanes<A>] + slot * kLanes<A>), keep), extent);
+         });
   }
 
  private:
+  // Long embeddings go in memory order. Short ones would leave that inner loop too short.
+  template <class Body>
+  static INLINE void each(int64_t first, int64_t count, int64_t width, const Presence<A>* presence,
+                          Body body) {
+    const auto visit = [=](int64_t slot, int64_t k, auto extent)
+                           INLINE_LAMBDA { body(slot, k, extent, presence ? presence[slot] : -1); };
+    if (width <= 2 * kLanes<A>) {
+      return for_each_vector<A>(0, width, [=](int64_t k, auto extent) INLINE_LAMBDA {
+        for (int64_t slot = first; slot < first + count; ++slot) visit(slot, k, extent);
+      });
+    }
+    for (int64_t slot = first; slot < first + count; ++slot) {
+      for_each_vector<A>(0, width,
+                         [=](int64_t k, auto extent) INLINE_LAMBDA { visit(slot, k, extent); });
+    }
+  }
+
   int64_t stride_;
   Buffer<A> values_;
 };

@@ -43,32 +43,44 @@ NOINLINE void mask_scores(const Presence<A>* presence, int64_t rows, int64_t fie
   }
 }
 
-// Turns scores into attention, in place. A row with no pair present gets zeros.
-template <class A>
-NOINLINE void softmax(int64_t rows, int64_t pairs, A* scores, A* scratch) {
+// Rows fit in kRun lanes, unless that is all of them.
+template <int kRun, class A>
+NOINLINE void softmax_in_runs(int64_t rows, int64_t pairs, A* scores, A* scratch) {
   constexpr int W = kLanes<A>;
-  const int64_t last = (pairs - 1) / W * W;
+  using Run = VectorOf<A, kRun>;
+  const int64_t last = kRun < W ? 0 : (pairs - 1) / W * W;
   const IntVec<A> in_row = lane_numbers<A>() < IntFor<A>(pairs - last);
   const Vec<A> lowest = splat(std::numeric_limits<A>::lowest());
 
-  for (int64_t row = 0; row < rows; ++row) {
-    const A* in = scores + row * pairs;
+  for (int64_t first = 0; first < rows * pairs; first += pairs) {
+    const A* in = scores + first;
     Vec<A> top = max(in_row ? load(in + last) : lowest, lowest);
     for (int64_t i = 0; i < last; i += W) top = max(load(in + i), top);
-    top = max_across(top);
-    for (int64_t i = 0; i < pairs; i += W) store(scratch + row * pairs + i, load(in + i) - top);
+    top = max_across<1, kRun>(top);
+    for (int64_t i = 0; i <= last; i += W) {
+      write(scratch + first + i, read<Run>(in + i) - read<Run>(&top));
+    }
   }
   for (int64_t i = 0; i < rows * pairs; i += W) {
     store(scratch + i, exp_nonpositive(load(scratch + i)));
   }
-  for (int64_t row = 0; row < rows; ++row) {
-    const A* in = scratch + row * pairs;
-    const Vec<A> sum = sum_over_pairs<A>(
-        pairs, [=](int64_t i, auto extent) INLINE_LAMBDA { return load(in + i, extent); });
+  for (int64_t first = 0; first < rows * pairs; first += pairs) {
+    const A* in = scratch + first;
+    const auto term = [=](int64_t i, auto extent) INLINE_LAMBDA { return load(in + i, extent); };
+    const Vec<A> sum = kRun < W ? sum_across<1, kRun>(in_row ? load(in) : Vec<A>{})
+                                : sum_over_pairs<A>(pairs, term);
     // The top pair adds one, so only a row with no pair sums to less.
     const A scale = 1 / max(splat(A{1}), sum)[0];
-    for (int64_t i = 0; i < pairs; i += W) store(scores + row * pairs + i, load(in + i) * scale);
+    for (int64_t i = 0; i <= last; i += W) write(scores + first + i, read<Run>(in + i) * scale);
   }
+}
+
+// Turns scores into attention, in place. A row with no pair present gets zeros.
+template <class A>
+void softmax(int64_t rows, int64_t pairs, A* scores, A* scratch) {
+  constexpr int kShort = std::min(4, kLanes<A>);
+  if (pairs <= kShort) softmax_in_runs<kShort>(rows, pairs, scores, scratch);
+  else softmax_in_runs<kLanes<A>>(rows, pairs, scores, scratch);
 }
 
 // ds = a (da - sum a da)

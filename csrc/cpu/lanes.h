@@ -44,16 +44,17 @@ struct SwapRuns {
   static constexpr int lane(int i, int) { return i ^ kRun; }
 };
 
-template <int kRun = 1, class V>
+// Each lane gets the sum of its run of kEnd lanes: by default, of all.
+template <int kRun = 1, int kEnd = 64, class V>
 INLINE V sum_across(V v) {
-  if constexpr (kRun >= kLanes<Element<V>>) return v;
-  else return sum_across<2 * kRun>(v + shuffle<SwapRuns<kRun>>(v, v));
+  if constexpr (kRun >= std::min(kEnd, kLanes<Element<V>>)) return v;
+  else return sum_across<2 * kRun, kEnd>(v + shuffle<SwapRuns<kRun>>(v, v));
 }
 
-template <int kRun = 1, class V>
+template <int kRun = 1, int kEnd = 64, class V>
 INLINE V max_across(V v) {
-  if constexpr (kRun >= kLanes<Element<V>>) return v;
-  else return max_across<2 * kRun>(max(v, shuffle<SwapRuns<kRun>>(v, v)));
+  if constexpr (kRun >= std::min(kEnd, kLanes<Element<V>>)) return v;
+  else return max_across<2 * kRun, kEnd>(max(v, shuffle<SwapRuns<kRun>>(v, v)));
 }
 
 template <int kRun, class V>
