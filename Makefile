@@ -10,7 +10,7 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
 STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-full test-sanitized lint format bench
+.PHONY: demo install test test-full test-sanitized lint format bench gpu-check
 
 demo: install
 	$(PY) -m crosskern
@@ -45,6 +45,11 @@ format: $(STAMPS)/extra-lint
 # With glibc's default settings, page faults slow the rivals up to fourfold and flatter crosskern.
 bench: install $(STAMPS)/extra-test
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY) -m pytest benchmarks $(ARGS)
+
+# Installs nothing, so it needs no network.
+gpu-check: OUT ?= build/gpu-check
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --out "$(OUT)" $(ARGS)
 
 $(STAMPS)/tools:
 ifeq ($(MANAGED),True)

@@ -12,21 +12,17 @@ from benchmarks import report, suite
 from benchmarks.results import Results
 from crosskern.backends import cpp
 from crosskern.selfcheck import measure
-from crosskern.selfcheck.cases import AXES
-
-
-def shape(text: str) -> tuple[str, suite.Sizes]:
-    operator, _, sizes = text.partition(":")
-    parsed = tuple(map(int, sizes.split("x")))
-    if len(parsed) != len(AXES.get(operator, "")):
-        raise ValueError(text)
-    return operator, parsed
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("crosskern").addoption
     add("--results", type=Path, default=Path("build/bench"), help="the folder to write to")
-    add("--shape", type=shape, action="append", help="such as cross_net:256x390x3; may repeat")
+    add(
+        "--shape",
+        type=suite.parse_shape,
+        action="append",
+        help="such as cross_net:256x390x3; may repeat",
+    )
     add("--turns", type=int, default=5, help="how often each contender is timed")
     add("--eager-only", action="store_true", help="leave out torch.compile, which starts slowly")
 
@@ -50,11 +46,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("problem", problems, ids=str)
 
 
-def sgemm_rate(size: int = 1536) -> float:
-    matrix = torch.randn(size, size)
-    return 2 * size**3 / measure.time_in_turns({"sgemm": lambda: (matrix @ matrix,)}, 0.2)["sgemm"]
-
-
 @pytest.fixture(scope="session")
 def results(pytestconfig: pytest.Config) -> Results:
     cpu = cpuinfo.get_cpu_info()
@@ -65,7 +56,7 @@ def results(pytestconfig: pytest.Config) -> Results:
             "threads": torch.get_num_threads(),
             "instruction set": cpp.instruction_set(),
             "torch": torch.__version__,
-            "sgemm GFLOP/s": round(sgemm_rate() / 1e9),
+            "float32 matmul GFLOP/s": suite.matmul_gflops("float32", "cpu", 1536),
             "malloc": {
                 key: value for key, value in os.environ.items() if key.startswith("MALLOC_")
             },

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -19,8 +20,8 @@ def speed_up(times: dict[str, float]) -> float:
     return min(times[name] for name in RIVALS if name in times) / times[OURS]
 
 
-def _share_of_limit(problem: Problem, times: dict[str, float], sgemm_gflops: float) -> str:
-    limits = {"copy": times["copy"], "sgemm": 2 * problem.multiply_adds() / (sgemm_gflops * 1e9)}
+def _share_of_limit(problem: Problem, times: dict[str, float], matmul_gflops: float) -> str:
+    limits = {"copy": times["copy"], "matmul": 2 * problem.multiply_adds() / (matmul_gflops * 1e9)}
     name = max(limits, key=limits.__getitem__)
     return f"{limits[name] / times[OURS]:.0%} of {name}"
 
@@ -36,7 +37,9 @@ def _label(problem: Problem) -> str:
     return ", ".join(map(str, problem.sizes))
 
 
-def _speed_section(operator: str, times: Medians, sgemm_gflops: float) -> str:
+def _speed_section(times: Medians, machine: dict[str, Any]) -> str:
+    first = next(iter(times))
+    operator, matmul_gflops = first.operator, machine[f"{first.dtype} matmul GFLOP/s"]
     others = [n for n in (*RIVALS, "naive", *VARIANTS) if any(n in row for row in times.values())]
     rows = [
         [
@@ -44,7 +47,7 @@ def _speed_section(operator: str, times: Medians, sgemm_gflops: float) -> str:
             problem.mode,
             f"{row[OURS] * 1e3:.3f}",
             f"**{speed_up(row):.1f}×**",
-            _share_of_limit(problem, row, sgemm_gflops),
+            _share_of_limit(problem, row, matmul_gflops),
             *(f"{row[name] / row[OURS]:.2f}" if name in row else "" for name in others),
         ]
         for problem, row in sorted(times.items(), key=lambda item: MODES.index(item[0].mode))
@@ -54,13 +57,14 @@ def _speed_section(operator: str, times: Medians, sgemm_gflops: float) -> str:
     for mode in MODES:
         if gains := [speed_up(row) for problem, row in times.items() if problem.mode == mode]:
             summary.append(f"{mode} {geometric_mean(gains):.2f}× (least {min(gains):.2f}×)")
-    return f"## {operator}\n\nGeometric mean: {', '.join(summary)}.\n\n{_table(header, rows)}"
+    title = f"## {operator}, {first.setting}"
+    return f"{title}\n\nGeometric mean: {', '.join(summary)}.\n\n{_table(header, rows)}"
 
 
 def _memory_section(peaks: Medians) -> str:
     rows = [
         [
-            f"{problem.operator} {_label(problem)}",
+            f"{problem.operator} {_label(problem)}, {problem.dtype}",
             problem.mode,
             *(f"{row[name] / 1e6:.1f}" for name in (OURS, "libraries")),
             f"{row['libraries'] / row[OURS]:.1f}",
@@ -84,11 +88,11 @@ def _chart(times: Medians, caption: str, path: Path) -> None:
         axes.set_yticks(range(len(labels)), labels, fontsize=9)
         axes.set_title(f"{title} ({', '.join(AXES[operator])})", fontsize=11)
         axes.set_xlabel("speed-up over the fastest of eager and torch.compile", fontsize=9)
-        axes.margins(x=0.1)
+        axes.margins(x=0.12)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[-1].legend(loc="lower right", frameon=False)
-    figure.supxlabel(caption, fontsize=9)
+    figure.legend(axes.containers, MODES, loc="outside upper center", ncols=2, frameon=False)
+    figure.supxlabel(caption, fontsize=8)
     figure.savefig(path, dpi=110)
 
 
@@ -96,19 +100,21 @@ def write(results: Results) -> str:
     """Write `README.md` and `chart.png` beside the raw rows, and return the text."""
     machine, times = results.machine(), results.medians("seconds")
     caption = ", ".join(f"{key} {value}" for key, value in machine.items() if key != "malloc")
-    caption = f"float32; {caption.removeprefix('device ')}"
+    caption = caption.removeprefix("device ")
     sections = [
         f"# Benchmark results\n\n{caption}.\n\n"
         "`ms` is crosskern's time and `speed-up` is over the fastest rival. The columns after "
         "`limit` are times, as multiples of crosskern's."
     ]
-    for operator in dict.fromkeys(problem.operator for problem in times):
-        own = {problem: row for problem, row in times.items() if problem.operator == operator}
-        sections.append(_speed_section(operator, own, machine["sgemm GFLOP/s"]))
+    for group in dict.fromkeys((problem.operator, problem.setting) for problem in times):
+        own = {p: row for p, row in times.items() if (p.operator, p.setting) == group}
+        sections.append(_speed_section(own, machine))
     sections.append(_memory_section(results.medians("bytes")))
     text = "\n\n".join(sections) + "\n"
     (results.folder / "README.md").write_text(text, encoding="utf-8")
-    _chart(times, caption, results.folder / "chart.png")
+    setting = next((problem.setting for problem in times), "")
+    charted = {problem: row for problem, row in times.items() if problem.setting == setting}
+    _chart(charted, f"{setting}; {caption}", results.folder / "chart.png")
     return text
 
 

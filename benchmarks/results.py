@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.suite import Problem
 
-_COLUMNS = ("operator", "sizes", "mode", "contender", "unit", "value")
+_COLUMNS = ("operator", "sizes", "mode", "dtype", "graphed", "contender", "unit", "value")
 
 Medians = dict[Problem, dict[str, float]]
 
@@ -26,11 +26,12 @@ class Results:
 
     def add(self, problem: Problem, contender: str, unit: str, value: float) -> None:
         sizes = "x".join(map(str, problem.sizes))
+        setting = problem.mode, problem.dtype, int(problem.graphed)
         with self._rows.open("a") as file:
             print(
                 problem.operator,
                 sizes,
-                problem.mode,
+                *setting,
                 contender,
                 unit,
                 f"{value:.5g}",
@@ -48,7 +49,9 @@ class Results:
             for row in csv.DictReader(file):
                 if row["unit"] == unit:
                     sizes = tuple(map(int, row["sizes"].split("x")))
-                    problem = Problem(row["operator"], sizes, row["mode"])
+                    problem = Problem(
+                        row["operator"], sizes, row["mode"], row["dtype"], row["graphed"] == "1"
+                    )
                     values[problem][row["contender"]].append(float(row["value"]))
         return {
             problem: {name: statistics.median(turns) for name, turns in contenders.items()}

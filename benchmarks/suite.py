@@ -1,13 +1,12 @@
 """What is timed: the shapes, the contenders at each, and the work that sets the machine's limit."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from crosskern.selfcheck import accuracy, measure, rivals
-from crosskern.selfcheck.cases import Case, make_case
+from crosskern.selfcheck.cases import AXES, Case, make_case
 from crosskern.selfcheck.measure import Step
 
 Sizes = tuple[int, ...]
@@ -51,9 +50,15 @@ class Problem:
     operator: str
     sizes: Sizes
     mode: str
+    dtype: str = "float32"
+    graphed: bool = False  # replayed from a CUDA graph
 
     def __str__(self) -> str:
         return f"{self.operator}-{'x'.join(map(str, self.sizes))}-{self.mode}"
+
+    @property
+    def setting(self) -> str:
+        return self.dtype + (", CUDA graph" if self.graphed else "")
 
     def elements_moved(self) -> int:
         """Each batch-sized input read once in each direction, and each result written once."""
@@ -93,38 +98,62 @@ class Problem:
         return [name for name in [*names, "copy"] if compiled or "compiled" not in name]
 
 
-@functools.lru_cache(maxsize=1)
-def steps_of(problem: Problem) -> Callable[[str], Step]:
-    """A problem's steps, each built and checked once. Only the current problem's are kept."""
-    torch.compiler.reset()
-    case = make_case(problem.operator, problem.sizes)
-    return functools.cache(functools.partial(_checked_step, problem, case))
+def parse_shape(text: str) -> tuple[str, Sizes]:
+    """From the form `cross_net:256x390x3`."""
+    operator, _, sizes = text.partition(":")
+    parsed = tuple(map(int, sizes.split("x")))
+    if len(parsed) != len(AXES.get(operator, "")):
+        raise ValueError(text)
+    return operator, parsed
 
 
-def _checked_step(problem: Problem, case: Case, contender: str) -> Step:
-    if contender == "copy":
-        source = torch.ones(max(1, problem.elements_moved() // 2))
+class Contest:
+    """The contenders at one problem. Each is checked before it is handed out to be timed."""
+
+    def __init__(self, problem: Problem, backend: str = "auto", device: str = "cpu") -> None:
+        torch.compiler.reset()
+        self.problem, self.backend, self.device = problem, backend, device
+        self.case = self._variant(problem.sizes, OURS)
+
+    def steps(self, contender: str, copies: int = 1) -> list[Step]:
+        """The contender's step on each of `copies` copies of the inputs."""
+        mode = self.problem.mode
+        if contender == "copy":
+            return [self._copy_step() for _ in range(copies)]
+
+        case = self._variant(self.problem.sizes, contender) if contender in VARIANTS else self.case
+        cases = [case, *(case.map(torch.clone) for _ in range(copies - 1))]
+        if contender == OURS or contender in VARIANTS:
+            few_rows = (min(self.problem.sizes[0], _CHECKED_ROWS), *self.problem.sizes[1:])
+            small = self._variant(few_rows, contender)
+            accuracy.check(small, small.on(self.backend))
+            return [measure.make_step(each, case.on(self.backend), mode) for each in cases]
+
+        form, _, compiled = contender.partition(" ")
+        steps = [measure.rival_step(each, form, mode, bool(compiled)) for each in cases]
+        # The first result is the output, or in training the input's gradient.
+        ours = measure.make_step(case, case.on(self.backend), mode)()[0]
+        error = (steps[0]()[0] - ours).float().norm() / ours.float().norm()
+        if not error <= max(1e-4, 8 * torch.finfo(ours.dtype).eps):
+            raise AssertionError(f"{contender} is off by {error:.3g} at {self.problem}")
+        return steps
+
+    def _copy_step(self) -> Step:
+        source = self.case.grads[0].new_ones(max(1, self.problem.elements_moved() // 2))
         target = torch.empty_like(source)
         return lambda: (target.copy_(source),)
 
-    if contender == OURS or contender in VARIANTS:
-        few_rows = (min(problem.sizes[0], _CHECKED_ROWS), *problem.sizes[1:])
-        small = _variant(problem.operator, few_rows, contender)
-        accuracy.check(small, small.on("auto"))
-        if contender != OURS:
-            case = _variant(problem.operator, problem.sizes, contender)
-        return measure.make_step(case, case.on("auto"), problem.mode)
-
-    form, _, compiled = contender.partition(" ")
-    step = measure.rival_step(case, form, problem.mode, bool(compiled))
-    # The first result is the output, or in training the input's gradient.
-    ours = measure.make_step(case, case.on("auto"), problem.mode)()[0]
-    torch.testing.assert_close(step()[0], ours, rtol=0, atol=1e-4 * ours.abs().max().item())
-    return step
+    def _variant(self, sizes: Sizes, name: str) -> Case:
+        dtype = getattr(torch, name if name in ("bfloat16", "float16") else self.problem.dtype)
+        options: dict[str, Any] = {"dropout_p": 0.2} if name == "dropout" else {}
+        operator = self.problem.operator
+        return make_case(operator, sizes, dtype, self.device, masked=name == "mask", **options)
 
 
-def _variant(operator: str, sizes: Sizes, name: str) -> Case:
-    if name == "dropout":
-        return make_case(operator, sizes, dropout_p=0.2)
-    dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, torch.float32)
-    return make_case(operator, sizes, dtype, masked=name == "mask")
+def matmul_gflops(dtype: str, device: str, size: int) -> int:
+    matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
+
+    def step() -> tuple[torch.Tensor]:
+        return ((matrix @ matrix)[0, 0].cpu(),)  # The copy waits for a GPU.
+
+    return round(2 * size**3 / measure.time_in_turns({"": step}, 0.2)[""] / 1e9)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -26,12 +27,13 @@ TIMED = {
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def check_layers(device: str) -> bool:
-    print("\nOutputs and gradients against the reference, in four dtypes:")
+def check_layers(device: str, dtypes: Sequence[torch.dtype]) -> bool:
+    names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    print(f"Outputs and gradients against the reference, in {names}:")
     all_right = True
     for operator, sizes in CHECKED.items():
         try:
-            for dtype in DTYPES:
+            for dtype in dtypes:
                 case = make_case(operator, sizes, dtype, device, masked="pool" in operator)
                 accuracy.check(case, case.on("auto"))
             print(f"  {operator:10} ok")
@@ -41,11 +43,11 @@ def check_layers(device: str) -> bool:
     return all_right
 
 
-def compare_layers(device: str) -> None:
+def compare_layers() -> None:
     print("\nBeside the fastest eager PyTorch form, in float32:")
     print(f"  {'':38}{'ms':>8}{'PyTorch':>9}{'speed-up':>10}{'peak MB':>10}{'PyTorch':>9}")
     for operator, sizes in TIMED.items():
-        case = make_case(operator, sizes, device=device)
+        case = make_case(operator, sizes)
         label = " ".join(f"{axis}={size}" for axis, size in zip(AXES[operator], sizes, strict=True))
         for mode in measure.MODES:
             forms = [form for form in rivals.EAGER[operator] if form != "naive"]
@@ -68,9 +70,14 @@ def main() -> int:
     backend = backends.resolve("auto", "cpu")
     detail = f"instruction set {cpp.instruction_set()}" if backend == "cpp" else "no kernels"
     print(f"CPU: back end {backend}, {detail}, {torch.get_num_threads()} threads")
-    if not check_layers("cpu"):
+    if not check_layers("cpu", DTYPES):
         return 1
-    compare_layers("cpu")
+    compare_layers()
+    if torch.cuda.is_available():
+        print(f"\n{torch.cuda.get_device_name()}: back end {backends.resolve('auto', 'cuda')}")
+        # Two dtypes, since each is compiled on first use.
+        if not check_layers("cuda", (torch.float32, torch.bfloat16)):
+            return 1
     return 0
 
 

@@ -43,13 +43,24 @@ def matches(
     return False
 
 
+def check_exactly(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    first_name: str,
+    first: Tensor,
+) -> None:
+    if not isinstance(tensor, Tensor):
+        _not_a_tensor(name, tensor)
+    if tensor.shape != shape or tensor.device != first.device:
+        _misfit(name, tensor, shape, first_name, first)
+    if tensor.dtype is not dtype:
+        raise TypeError(f"{name} must have dtype {dtype}, but has {tensor.dtype}")
+
+
 def check_mask(mask: Tensor, embeddings: Tensor) -> None:
-    if not isinstance(mask, Tensor):
-        _not_a_tensor("mask", mask)
-    if mask.shape != embeddings.shape[:-1] or mask.device != embeddings.device:
-        _misfit("mask", mask, embeddings.shape[:-1], "embeddings", embeddings)
-    if mask.dtype != torch.bool:
-        raise TypeError(f"mask must have dtype torch.bool (True = present), but has {mask.dtype}")
+    check_exactly("mask", mask, embeddings.shape[:-1], torch.bool, "embeddings", embeddings)
 
 
 def check_afm_fields(fields: int) -> None:

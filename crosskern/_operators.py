@@ -58,6 +58,11 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def bit_planes(units: int) -> int:
+    """AFM saves its ReLU's pattern as (planes, B, P) int16, a bit for each hidden unit."""
+    return torch.sym_max(1, (units + UNITS_PER_PLANE - 1) // UNITS_PER_PLANE)
+
+
 def _empty(like: Tensor, wanted: bool = True) -> Any:
     return like.new_empty(like.shape) if wanted else None
 
@@ -101,7 +106,7 @@ def _afm_pool_forward(embeddings: Tensor, weight: Tensor, *rest: Any) -> Results
     return_attention, save = rest[-2:]
     rows, fields, width = embeddings.shape
     pairs = fields * (fields - 1) // 2
-    planes = torch.sym_max(1, (weight.shape[0] + UNITS_PER_PLANE - 1) // UNITS_PER_PLANE)
+    planes = bit_planes(weight.shape[0])
     keep = return_attention or save
     return (
         embeddings.new_empty((rows, width)),
@@ -157,9 +162,9 @@ def _on_one_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def define(namespace: str) -> Operators:
+def define(namespace: str, fakes: Operators = allocate) -> Operators:
     """Declare the operators as `torch.ops.<namespace>.*`, for a back end to implement."""
-    for name, fake in allocate._asdict().items():
+    for name, fake in fakes._asdict().items():
         torch.library.define(
             f"{namespace}::{name}", SCHEMAS[name], tags=(torch.Tag.pt2_compliant_tag,)
         )

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import crosskern
 from crosskern.backends import cpp
-from tests.targets import KERNELS, REFERENCE
+from tests.targets import KERNELS, REFERENCE, Target
 
 settings.register_profile(
     "seeded",
@@ -30,10 +30,17 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
 
 
+def _is_slow(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    targets = [str(value) for value in parameters if isinstance(value, Target)]
+    slow_targets = tuple(marker.args[0] for marker in item.iter_markers("slow_on"))
+    return item.get_closest_marker("slow") or any(name.startswith(slow_targets) for name in targets)
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -50,8 +57,16 @@ def _seeded():
 
 
 def _activate(target):
-    with cpp.use_instruction_set(target.isa) if target.isa else contextlib.nullcontext():
+    with cpp.use_instruction_set(target.isa) if target.isa else _nan_in_empty_tensors():
         yield target
+
+
+@contextlib.contextmanager
+def _nan_in_empty_tensors():
+    """On any device, deterministic mode fills what `torch.empty` returns."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(params=KERNELS, ids=str)

@@ -1,11 +1,17 @@
 """The back ends under test. One that joins KERNELS inherits the whole suite."""
 
 import dataclasses
+import os
 
+import pytest
 import torch
 
 from crosskern.backends import cpp
 from crosskern.selfcheck.cases import make_case
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
@@ -22,15 +28,26 @@ class Target:
     def __str__(self):
         return f"{self.backend}-{self.isa or self.device}"
 
+    @property
+    def is_interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
+
+    @property
+    def dtypes(self):
+        return [dtype for dtype in DTYPES if not (self.is_interpreted and dtype == torch.bfloat16)]
+
     def case(self, operator, sizes=None, dtype=torch.float32, **options):
+        if dtype not in self.dtypes:
+            pytest.skip("Triton's interpreter computes bfloat16 wrongly")
         return make_case(operator, sizes or SMALL[operator], dtype, self.device, **options)
 
     def results(self, case, **options):
         return case.results(case.on(self.backend), **options)
 
 
+TRITON = Target("triton", "cuda" if HAS_GPU else "cpu")
 # If the kernels did not build or load, this raises and every test fails.
-KERNELS = [Target("cpp", isa=name) for name in cpp.instruction_sets()]
+KERNELS = [*(Target("cpp", isa=name) for name in cpp.instruction_sets()), TRITON]
 REFERENCE = Target("reference")
 
 

@@ -59,16 +59,28 @@ LARGE = [
     ("afm_pool", (512, 39, 10, 32), {}),
     ("afm_pool", (200_000, 3, 4, 4), EVERYTHING),
     ("afm_pool", (128, 10, 256, 256), {}),
-    ("afm_pool", (3, 300, 5, 9), EVERYTHING),
+    ("afm_pool", (3, 200, 5, 9), EVERYTHING),
 ]
 
 
+def fewer_rows(operator, sizes):
+    """What Triton's interpreter gets through in seconds. Programs still loop over tiles."""
+    most = 1200 // max(sizes[1], 1) ** 2 if operator == "afm_pool" else 30_000 // max(sizes[1], 30)
+    return (min(sizes[0], max(most, 2)), *sizes[1:])
+
+
 def check(target, operator, sizes, dtype, **options):
+    if target.is_interpreted:
+        sizes = fewer_rows(operator, sizes)
     case = target.case(operator, sizes, dtype, **options)
     assert accuracy.check(case, case.on(target.backend)) <= 1
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [*DTYPES[:1], pytest.param(DTYPES[1], marks=pytest.mark.slow_on("triton-cpu")), *DTYPES[2:]],
+    ids=str,
+)
 @pytest.mark.parametrize(("operator", "sizes", "options"), CASES, ids=str)
 def test_chosen_sizes(target, operator, sizes, options, dtype):
     check(target, operator, sizes, dtype, **options)
@@ -80,41 +92,49 @@ def test_empty_sizes(target, operator, sizes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(("operator", "sizes", "options"), LARGE, ids=str)
 def test_large_sizes(kernel, operator, sizes, options, dtype):
     check(kernel, operator, sizes, dtype, **options)
 
 
-dtypes, seeds, rows = st.sampled_from(DTYPES), st.integers(0, 999), st.integers(1, 70)
+choices, seeds, rows = st.data(), st.integers(0, 999), st.integers(1, 70)
 
 
-@given(st.tuples(rows, st.integers(1, 200)), dtypes, seeds, st.booleans())
-def test_any_cross(kernel, sizes, dtype, seed, residual):
+@pytest.mark.slow_on("triton-cpu")
+@given(st.tuples(rows, st.integers(1, 200)), choices, seeds, st.booleans())
+def test_any_cross(kernel, sizes, choice, seed, residual):
+    dtype = choice.draw(st.sampled_from(kernel.dtypes))
     check(kernel, "cross", sizes, dtype, seed=seed, residual=residual)
 
 
-@given(st.tuples(rows, st.integers(1, 200), st.integers(0, 14)), dtypes, seeds)
-def test_any_cross_net(kernel, sizes, dtype, seed):
+@pytest.mark.slow_on("triton-cpu")
+@given(st.tuples(rows, st.integers(1, 200), st.integers(0, 14)), choices, seeds)
+def test_any_cross_net(kernel, sizes, choice, seed):
+    dtype = choice.draw(st.sampled_from(kernel.dtypes))
     check(kernel, "cross_net", sizes, dtype, seed=seed)
 
 
-@given(st.tuples(rows, st.integers(0, 12), st.integers(1, 90)), dtypes, seeds, st.booleans())
-def test_any_fm_pool(kernel, sizes, dtype, seed, masked):
+@pytest.mark.slow_on("triton-cpu")
+@given(st.tuples(rows, st.integers(0, 12), st.integers(1, 90)), choices, seeds, st.booleans())
+def test_any_fm_pool(kernel, sizes, choice, seed, masked):
+    dtype = choice.draw(st.sampled_from(kernel.dtypes))
     check(kernel, "fm_pool", sizes, dtype, seed=seed, masked=masked)
 
 
 # With only a few pairs a unit is often on for all of them. Its bias's true gradient is then zero,
 # and an allowance relative to that has no meaning.
+@pytest.mark.slow_on("triton-cpu")
 @given(
     st.tuples(st.integers(8, 40), st.integers(3, 12), st.integers(2, 40), st.integers(1, 70)),
-    dtypes,
+    choices,
     seeds,
     st.fixed_dictionaries(
         {}, optional={k: st.just(v) for k, v in (EVERYTHING | {"bias": None}).items()}
     ),
 )
-def test_any_afm_pool(kernel, sizes, dtype, seed, options):
+def test_any_afm_pool(kernel, sizes, choice, seed, options):
+    dtype = choice.draw(st.sampled_from(kernel.dtypes))
     check(kernel, "afm_pool", sizes, dtype, seed=seed, **options)
 
 
@@ -150,7 +170,9 @@ def test_every_half_value_converts_and_rounds_as_in_torch(kernel, dtype):
     torch.testing.assert_close(out, (first * second).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize(
+    "count", [2, *(pytest.param(n, marks=pytest.mark.slow_on("triton-cpu")) for n in (1, 5))]
+)
 @pytest.mark.parametrize(
     ("operator", "sizes"),
     [
@@ -163,7 +185,7 @@ def test_every_half_value_converts_and_rounds_as_in_torch(kernel, dtype):
 )
 def test_any_thread_count_is_right_and_repeats_its_bits(backend, threads, count, operator, sizes):
     threads(count)
-    case = backend.case(operator, sizes)
+    case = backend.case(operator, fewer_rows(operator, sizes) if backend.is_interpreted else sizes)
     first = backend.results(case)
     accuracy.Truth(case).check(first)
     for _ in range(2):

@@ -19,6 +19,7 @@ tiny_cases = pytest.mark.parametrize(("operator", "sizes", "options"), TINY, ids
 
 
 @tiny_cases
+@pytest.mark.slow_on("triton-cpu")
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 def test_finite_differences(target, check, operator, sizes, options):
     case = target.case(operator, sizes, torch.float64, **options)

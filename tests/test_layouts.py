@@ -42,6 +42,7 @@ def test_strides(kernel, operator, layout, dtype):
     torch.testing.assert_close(kernel.results(strided), kernel.results(case))
 
 
+@pytest.mark.slow_on("triton-cpu")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("operator", "sizes"), [("cross", (531, 70)), ("fm_pool", (40, 35, 33))])
 def test_transposed_inputs_of_many_tiles(kernel, operator, sizes, dtype):

@@ -47,7 +47,7 @@ def test_absent_pairs_get_no_attention_and_ignore_its_gradient(target):
     assert_same_bits(target.results(case), clean)
 
 
-def kept_pairs(target, p, rows=500, backend=None):
+def kept_pairs(target, p, rows=40, backend=None):
     """Each pair's product is a unit vector of its own, so the output shows its dropout factor."""
     first, second = torch.triu_indices(6, 6, 1)
     embeddings = (torch.eye(6)[first] + torch.eye(6)[second]).T.expand(rows, 6, 15)
@@ -61,6 +61,7 @@ def kept_pairs(target, p, rows=500, backend=None):
     return kept.cpu()
 
 
+@pytest.mark.slow_on("triton-cpu")
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
 def test_dropout_has_its_rate_and_no_pattern(target, p):
     kept = kept_pairs(target, p, 4000).float()

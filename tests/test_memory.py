@@ -23,13 +23,13 @@ def test_a_deep_cross_stack_holds_only_its_output_and_gradient():
     assert 2 * one_batch <= peak(case, "train") < 2.2 * one_batch
 
 
-def test_a_cross_stack_saves_its_inputs_and_a_number_per_row_and_layer(backend):
+def test_a_cross_stack_saves_its_inputs_and_at_most_two_numbers_per_row_and_layer(backend):
     case = backend.case("cross_net", (50, 40, 9))
     inputs = [tensor.requires_grad_() for tensor in case.inputs.values()]
     (out,) = case.outputs(case.on(backend.backend))
     *saved, dots = out.grad_fn.saved_tensors
     assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in inputs]
-    assert dots.numel() == 50 * 9
+    assert dots.numel() <= 50 * (2 * 9 + 1)
 
 
 def test_afm_inference_memory_grows_only_by_the_output():

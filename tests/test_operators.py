@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from crosskern._operators import SCHEMAS
-from crosskern.backends import OPERATORS
+from crosskern.backends import OPERATORS, resolve
 
 
 def arguments_of(backend, name, dtype=torch.float32, flags=True):
     """Valid arguments for an operator, by name."""
-    operators = OPERATORS[backend.backend]
+    operators = OPERATORS[resolve(backend.backend, backend.device)]
     operator = name.rsplit("_", 1)[0]
     case = backend.case(operator, dtype=dtype, masked="pool" in operator)
     known = case.inputs | case.options | {"grad": case.grads[0], "dropout_p": 0.25}

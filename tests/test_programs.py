@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.targets import HAS_GPU
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -111,3 +113,27 @@ def test_a_bad_census_file_gets_its_cause(tmp_path, content, cause):
     assert example.stderr.startswith("error: ")
     assert str(tmp_path / "data") in example.stderr
     assert cause in example.stderr
+
+
+@pytest.mark.skipif(HAS_GPU, reason="is about a machine with no GPU")
+def test_gpu_check_says_when_there_is_no_card(tmp_path):
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path}"]
+    check = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert check.returncode != 0
+    assert "gpu-check needs an NVIDIA GPU" in check.stderr
+
+
+def test_gpu_check_rehearses_every_stage(tmp_path, monkeypatch):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\nshift 4\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    check = run(
+        "-m", "benchmarks.gpu_check", "--rehearse", "--eager-only", "--out", tmp_path / "out"
+    )
+    assert check.returncode == 0, check.stdout + check.stderr
+    summary = (tmp_path / "out/summary.txt").read_text()
+    assert re.findall(r"^(\w+): ok", summary, re.M) == ["build", "test", "sanitize", "bench"]
+    assert re.search(r"SKIPPED .*not_the_current_one.*needs a second GPU", summary)
+    assert re.search(r"racecheck: 5 passed", summary)
+    assert "## afm_pool, float16" in (tmp_path / "out/bench/README.md").read_text()

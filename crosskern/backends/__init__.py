@@ -6,15 +6,15 @@ A back end is a module with `operators` (see `crosskern._operators`) and `proble
 import warnings
 
 from crosskern._operators import Operators
-from crosskern.backends import cpp
+from crosskern.backends import cpp, triton
 
 NAMES = ("auto", "cpp", "triton", "cuda", "reference")
 
-_MODULES = {"cpp": cpp}
+_MODULES = {"cpp": cpp, "triton": triton}
 OPERATORS: dict[str, Operators] = {name: module.operators for name, module in _MODULES.items()}
 
 # What "auto" takes on each type of device. Any other device gets the reference.
-_PREFERRED = {"cpu": "cpp"}
+_PREFERRED = {"cpu": "cpp", "cuda": "triton"}
 
 _resolved: dict[tuple[str, str], str] = {}
 
