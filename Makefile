@@ -10,22 +10,24 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
 STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo install test test-full test-sanitized lint format bench gpu-check
+.PHONY: demo install test-tools test test-full test-sanitized lint format bench gpu-check
 
 demo: install
 	$(PY) -m crosskern
 
 install: $(STAMPS)/built
 
-test: install $(STAMPS)/extra-test
+test-tools: install $(STAMPS)/extra-test build/libraries/installed
+
+test: test-tools
 	$(PY) -m pytest $(ARGS)
 
-test-full: install $(STAMPS)/extra-test
+test-full: test-tools
 	$(PY) -m pytest --slow
 	$(MAKE) test-sanitized
 
 # Linux and GCC. Python is not built with the sanitizer, so its runtime has to be preloaded.
-test-sanitized: install $(STAMPS)/extra-test
+test-sanitized: test-tools
 	CROSSKERN_SANITIZE=address,undefined $(PY) setup.py --quiet build \
 		--build-base build/sanitized --build-lib build/sanitized/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -43,7 +45,7 @@ format: $(STAMPS)/extra-lint
 	$(PY) -c "import clang_format; clang_format.clang_format()" -i $(CXX_FILES)
 
 # With glibc's default settings, page faults slow the rivals up to fourfold and flatter crosskern.
-bench: install $(STAMPS)/extra-test
+bench: test-tools
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY) -m pytest benchmarks $(ARGS)
 
 # Installs nothing, so it needs no network.
@@ -67,6 +69,12 @@ $(STAMPS)/built: $(STAMPS)/tools setup.py pyproject.toml $(filter csrc/%,$(CXX_F
 	@echo "Building the kernels, which takes about a minute."
 	$(PIP) --no-build-isolation --editable ".[examples]"
 	@test -e crosskern/_cpu.error || touch $@
+
+# Apart from the environment and without their dependencies, which contradict each other.
+build/libraries/installed: benchmarks/libraries.txt | $(STAMPS)/tools
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-build-isolation --target $(@D) --requirement $<
+	@touch $@
 
 $(STAMPS)/extra-%: $(STAMPS)/tools pyproject.toml
 	$(PIP) $$($(PY) -c "import tomllib; \

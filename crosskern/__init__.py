@@ -2,7 +2,8 @@
 
 from crosskern import functional, reference
 from crosskern.modules import AFMPool, Cross, CrossNet, FMPool
+from crosskern.switching import accelerate
 
 __version__ = "0.1.0"
 
-__all__ = ["AFMPool", "Cross", "CrossNet", "FMPool", "functional", "reference"]
+__all__ = ["AFMPool", "Cross", "CrossNet", "FMPool", "accelerate", "functional", "reference"]

@@ -1,5 +1,6 @@
 """Argument checks, for every back end. Each check of a tensor is one test until it fails."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TypeVar
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MOST_AFM_FIELDS = 2**16
+
+# A check is no part of a trace, so it cannot make one wrong. Torch excuses its own the same way.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=__name__)  # type: ignore[attr-defined]
 
 Tensors = TypeVar("Tensors", bound=tuple[Tensor | None, ...])
 

@@ -58,8 +58,8 @@ def _seeded_afm_pool(
 ) -> tuple[Tensor, Tensor]:
     if mask is not None:
         embeddings, mask = _without_absent(embeddings, mask)
-    field = torch.arange(embeddings.shape[-2], device=embeddings.device)
-    first, second = torch.triu_indices(len(field), len(field), 1, device=field.device)
+    fields = embeddings.shape[-2]
+    first, second = torch.triu_indices(fields, fields, 1, device=embeddings.device).unbind()
     pairs = embeddings.index_select(-2, first) * embeddings.index_select(-2, second)
     scores = torch.relu(torch.nn.functional.linear(pairs, weight, bias)) @ score
 

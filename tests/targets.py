@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from crosskern.backends import cpp
 from crosskern.selfcheck.cases import make_case
@@ -53,3 +54,18 @@ REFERENCE = Target("reference")
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class KernelCalls(TorchDispatchMode):
+    """Notes the calls of our operators, with the results that each one computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.results = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator.namespace.startswith("crosskern"):
+            self.names.append(operator.overloadpacket.__name__)
+            self.results.append(result)
+        return result
