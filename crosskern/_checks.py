@@ -1,5 +1,6 @@
 """Argument checks, for every back end. Each check of a tensor is one test until it fails."""
 
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TypeVar
@@ -77,6 +78,30 @@ def check_probability(name: str, p: float) -> None:
         raise TypeError(f"{name} must be a number, but is a {type(p).__name__}")
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must be in [0, 1], but is {p}")
+
+
+def size(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but is {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, but is {value}")
+    return int(value)
+
+
+def check_ids(ids: Tensor, values: Tensor | None, fields: int | None) -> None:
+    if not isinstance(ids, Tensor):
+        _not_a_tensor("ids", ids)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"ids must be int64 or int32, but is {ids.dtype}")
+    if ids.dim() != 2 or (fields is not None and ids.shape[1] != fields):
+        wanted = "F" if fields is None else fields
+        raise ValueError(f"ids must have shape (B, {wanted}), but has {tuple(ids.shape)}")
+    if values is None:
+        return
+    if not isinstance(values, Tensor):
+        _not_a_tensor("values", values)
+    if values.shape != ids.shape or values.device != ids.device:
+        _misfit("values", values, ids.shape, "ids", ids)
 
 
 def is_autocasting(tensor: Tensor) -> bool:

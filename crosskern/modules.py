@@ -1,7 +1,6 @@
 """The layers as modules. `crosskern.functional` has the formulas and the shapes."""
 
 import math
-import numbers
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +8,6 @@ from torch import Tensor, nn
 from crosskern import _checks, backends, functional
 
 Device = torch.device | str | int | None
-
-
-def _size(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, but is {value!r}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, but is {value}")
-    return int(value)
 
 
 def _parameter(shape: tuple[int, ...], device: Device, dtype: torch.dtype | None) -> nn.Parameter:
@@ -68,7 +59,7 @@ class Cross(_CrossLayers):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__((_size("input_features", input_features),), backend, device, dtype)
+        super().__init__((_checks.size("input_features", input_features),), backend, device, dtype)
         self.residual = residual
 
     def forward(self, x0: Tensor, x: Tensor) -> Tensor:
@@ -92,7 +83,7 @@ class CrossNet(_CrossLayers):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        shape = _size("num_layers", num_layers), _size("input_features", input_features)
+        shape = _checks.size("num_layers", num_layers), _checks.size("input_features", input_features)
         super().__init__(shape, backend, device, dtype)
         self.num_layers = shape[0]
 
@@ -122,8 +113,8 @@ class AFMPool(_Layer):
     ) -> None:
         super().__init__(backend)
         _checks.check_probability("attention_dropout", attention_dropout)
-        self.embed_dim = _size("embed_dim", embed_dim)
-        self.attention_dim = _size("attention_dim", attention_dim)
+        self.embed_dim = _checks.size("embed_dim", embed_dim)
+        self.attention_dim = _checks.size("attention_dim", attention_dim)
         self.attention_dropout = attention_dropout
         self.weight = _parameter((self.attention_dim, self.embed_dim), device, dtype)
         self.bias: nn.Parameter | None

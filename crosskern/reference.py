@@ -58,8 +58,7 @@ def _seeded_afm_pool(
 ) -> tuple[Tensor, Tensor]:
     if mask is not None:
         embeddings, mask = _without_absent(embeddings, mask)
-    fields = embeddings.shape[-2]
-    first, second = torch.triu_indices(fields, fields, 1, device=embeddings.device).unbind()
+    first, second = _pairs(embeddings.shape[-2], embeddings.device).unbind()
     pairs = embeddings.index_select(-2, first) * embeddings.index_select(-2, second)
     scores = torch.relu(torch.nn.functional.linear(pairs, weight, bias)) @ score
 
@@ -73,6 +72,14 @@ def _seeded_afm_pool(
 
     kept = attention if seed is None else _dropout.apply(attention, seed, dropout_p)
     return (kept.unsqueeze(-1) * pairs).sum(-2), attention
+
+
+def _pairs(fields: int, device: torch.device) -> Tensor:
+    """(2, P): each pair's first and second field."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        # The ONNX exporter that traces has no triu_indices.
+        return torch.ones(fields, fields, device=device).triu(1).nonzero().t()
+    return torch.triu_indices(fields, fields, 1, device=device)
 
 
 def _without_absent(embeddings: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
