@@ -8,7 +8,7 @@ PY := $(if $(filter True,$(MANAGED)),.venv/bin/python,$(PYTHON))
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
 # One set of stamps for each environment.
 STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo install test-tools test test-full test-sanitized lint format bench gpu-check
 
@@ -28,7 +28,7 @@ test-full: test-tools
 
 # Linux and GCC. Python is not built with the sanitizer, so its runtime has to be preloaded.
 test-sanitized: test-tools
-	CROSSKERN_SANITIZE=address,undefined $(PY) setup.py --quiet build \
+	CROSSKERN_CUDA=0 CROSSKERN_SANITIZE=address,undefined $(PY) setup.py --quiet build \
 		--build-base build/sanitized --build-lib build/sanitized/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=1073741824 \
@@ -66,7 +66,7 @@ endif
 
 # With no stamp, a failed build is tried again next time.
 $(STAMPS)/built: $(STAMPS)/tools setup.py pyproject.toml $(filter csrc/%,$(CXX_FILES))
-	@echo "Building the kernels, which takes about a minute."
+	@echo "Building the kernels, which takes a minute, or two if nvcc is found."
 	$(PIP) --no-build-isolation --editable ".[examples]"
 	@test -e crosskern/_cpu.error || touch $@
 

@@ -10,6 +10,23 @@ constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) *
 
 constexpr int64_t pair_count(int64_t fields) { return fields * (fields - 1) / 2; }
 
+// Pairs i < j go (0, 1), (0, 2), ..., (1, 2), ... With 65,536 fields, the product fits 32 bits.
+constexpr uint32_t pair_index(uint32_t i, uint32_t j, uint32_t fields) {
+  return i * (2 * fields - i - 1) / 2 + (j - i - 1);
+}
+
+// The Cross stack's recurrences over layers (see cpu/cross_net.h), for a number or a vector of them.
+// A vector goes by reference, since its size may be past what this header is compiled for.
+template <class V, class A>
+__attribute__((always_inline)) constexpr void advance_alpha(V& alpha, const V& p, A q) {
+  alpha = alpha * (1 + p) + q;
+}
+
+template <class V>
+__attribute__((always_inline)) constexpr void retreat_delta(V& delta, const V& p) {
+  delta += delta * p;
+}
+
 constexpr int kUnitsPerPlane = 16;
 
 // At least one, so that T = 0 needs no path of its own.

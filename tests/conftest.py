@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import crosskern
 from crosskern.backends import cpp
-from tests.targets import KERNELS, REFERENCE, Target
+from tests.targets import GPU_KERNELS, KERNELS, REFERENCE, Target
 
 settings.register_profile(
     "seeded",
@@ -85,6 +85,12 @@ def target(request):
 def backend(request):
     """Each back end with kernels once, for what does not depend on the instruction set."""
     yield from _activate(request.param)
+
+
+@pytest.fixture(params=GPU_KERNELS, ids=str)
+def gpu(request):
+    """Each back end for GPUs."""
+    return request.param
 
 
 @pytest.fixture

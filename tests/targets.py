@@ -1,5 +1,6 @@
 """The back ends under test. One that joins KERNELS inherits the whole suite."""
 
+import ctypes
 import dataclasses
 import os
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from crosskern.backends import cpp
+from crosskern.backends import cpp, cuda
 from crosskern.selfcheck.cases import make_case
+from tests import cuda_on_host
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -31,11 +33,12 @@ class Target:
 
     @property
     def is_interpreted(self):
-        return (self.backend, self.device) == ("triton", "cpu")
+        """A GPU back end on the host, which is slow."""
+        return self.backend in ("triton", "cuda") and self.device == "cpu"
 
     @property
     def dtypes(self):
-        return [dtype for dtype in DTYPES if not (self.is_interpreted and dtype == torch.bfloat16)]
+        return [dtype for dtype in DTYPES if (str(self), dtype) != ("triton-cpu", torch.bfloat16)]
 
     def case(self, operator, sizes=None, dtype=torch.float32, **options):
         if dtype not in self.dtypes:
@@ -47,8 +50,13 @@ class Target:
 
 
 TRITON = Target("triton", "cuda" if HAS_GPU else "cpu")
+GPU_KERNELS = [TRITON, Target("cuda", "cuda")] if HAS_GPU else [TRITON]
+if library := os.environ.get(cuda_on_host.LIBRARY_VARIABLE):
+    ctypes.CDLL(library)
+    cuda.problem = lambda device_type: None
+    GPU_KERNELS = [Target("cuda")]
 # If the kernels did not build or load, this raises and every test fails.
-KERNELS = [*(Target("cpp", isa=name) for name in cpp.instruction_sets()), TRITON]
+KERNELS = [*(Target("cpp", isa=name) for name in cpp.instruction_sets()), *GPU_KERNELS]
 REFERENCE = Target("reference")
 
 

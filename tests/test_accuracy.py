@@ -39,6 +39,9 @@ CASES = [
     ("afm_pool", (2, 70, 4, 8), {"masked": True}),
     ("afm_pool", (3, 5, 130, 70), {}),
     ("afm_pool", (50, 5, 10, 40), EVERYTHING),
+    ("afm_pool", (2, 130, 6, 3), EVERYTHING),
+    ("afm_pool", (2, 4, 1100, 17), {"masked": True}),
+    ("cross_net", (70, 3, 300), {}),
 ]
 
 EMPTY = [

@@ -11,17 +11,17 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 operators = pytest.mark.parametrize("operator", SMALL)
 
 
-def busy_case(operator, dtype=torch.float32, sizes=None, seed=0):
+def busy_case(gpu, operator, dtype=torch.float32, sizes=None, seed=0):
     options = {"dropout_p": 0.2, "return_attention": True} if operator == "afm_pool" else {}
-    return TRITON.case(operator, sizes, dtype, masked="pool" in operator, seed=seed, **options)
+    return gpu.case(operator, sizes, dtype, masked="pool" in operator, seed=seed, **options)
 
 
 @pytest.mark.parametrize(
     ("operator", "sizes"), [*SMALL.items(), ("cross_net", (3, 9000, 2))], ids=str
 )
-def test_small_set_for_the_sanitizer(operator, sizes):
-    case = busy_case(operator, torch.bfloat16 if HAS_GPU else torch.float16, sizes)
-    accuracy.Truth(case).check(TRITON.results(case))
+def test_small_set_for_the_sanitizer(gpu, operator, sizes):
+    case = busy_case(gpu, operator, torch.bfloat16 if HAS_GPU else torch.float16, sizes)
+    accuracy.Truth(case).check(gpu.results(case))
 
 
 @needs_gpu
@@ -31,12 +31,12 @@ def test_auto_takes_the_kernels():
 
 @needs_gpu
 @operators
-def test_no_step_waits_for_the_card(operator):
-    case = busy_case(operator)
-    expected = TRITON.results(case)
+def test_no_step_waits_for_the_card(gpu, operator):
+    case = busy_case(gpu, operator)
+    expected = gpu.results(case)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = TRITON.results(case)
+        results = gpu.results(case)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(results, expected)
@@ -44,9 +44,9 @@ def test_no_step_waits_for_the_card(operator):
 
 @needs_gpu
 @operators
-def test_a_stream_of_the_callers(operator):
-    case = busy_case(operator)
-    expected, late = TRITON.results(case), case.map(torch.zeros_like)
+def test_a_stream_of_the_callers(gpu, operator):
+    case = busy_case(gpu, operator)
+    expected, late = gpu.results(case), case.map(torch.zeros_like)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         # A kernel on another stream would run now, and read zeros.
@@ -54,7 +54,7 @@ def test_a_stream_of_the_callers(operator):
         for name, tensor in case.inputs.items():
             late.inputs[name].copy_(tensor)
         late.grads = case.grads
-        results = TRITON.results(late)
+        results = gpu.results(late)
     torch.cuda.synchronize()
     assert_same_bits(results, expected)
 
@@ -71,19 +71,19 @@ def captured(step):
 
 @needs_gpu
 @operators
-def test_a_cuda_graph_replays_on_new_values(operator):
-    case, other = TRITON.case(operator), TRITON.case(operator, seed=1)
-    graph, results = captured(lambda: TRITON.results(case))
+def test_a_cuda_graph_replays_on_new_values(gpu, operator):
+    case, other = gpu.case(operator), gpu.case(operator, seed=1)
+    graph, results = captured(lambda: gpu.results(case))
     for name, tensor in other.inputs.items():
         case.inputs[name].copy_(tensor)
     graph.replay()
-    assert_same_bits(results, TRITON.results(case))
+    assert_same_bits(results, gpu.results(case))
 
 
 @needs_gpu
-def test_a_cuda_graph_drops_other_pairs_at_each_replay():
-    case = TRITON.case("afm_pool")
-    graph, out = captured(lambda: case.on("triton")(**case.inputs, dropout_p=0.5))
+def test_a_cuda_graph_drops_other_pairs_at_each_replay(gpu):
+    case = gpu.case("afm_pool")
+    graph, out = captured(lambda: case.on(gpu.backend)(**case.inputs, dropout_p=0.5))
     graph.replay()
     first = out.clone()
     graph.replay()
@@ -92,10 +92,10 @@ def test_a_cuda_graph_drops_other_pairs_at_each_replay():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
 @operators
-def test_tensors_on_a_card_that_is_not_the_current_one(operator):
-    case = TRITON.case(operator)
-    results = TRITON.results(case.map(lambda tensor: tensor.to("cuda:1")))
-    torch.testing.assert_close(results, TRITON.results(case), check_device=False)
+def test_tensors_on_a_card_that_is_not_the_current_one(gpu, operator):
+    case = gpu.case(operator)
+    results = gpu.results(case.map(lambda tensor: tensor.to("cuda:1")))
+    torch.testing.assert_close(results, gpu.results(case), check_device=False)
     assert torch.cuda.current_device() == 0
 
 

@@ -6,14 +6,14 @@ A back end is a module with `operators` (see `crosskern._operators`) and `proble
 import warnings
 
 from crosskern._operators import Operators
-from crosskern.backends import cpp, triton
+from crosskern.backends import cpp, cuda, triton
 
-NAMES = ("auto", "cpp", "triton", "cuda", "reference")
-
-_MODULES = {"cpp": cpp, "triton": triton}
+_MODULES = {"cpp": cpp, "triton": triton, "cuda": cuda}
+NAMES = ("auto", *_MODULES, "reference")
 OPERATORS: dict[str, Operators] = {name: module.operators for name, module in _MODULES.items()}
 
 # What "auto" takes on each type of device. Any other device gets the reference.
+# "cuda" is opt-in until a card has shown it right, and faster than "triton".
 _PREFERRED = {"cpu": "cpp", "cuda": "triton"}
 
 _resolved: dict[tuple[str, str], str] = {}
@@ -32,7 +32,7 @@ def resolve(backend: str, device_type: str) -> str:
         pass
     check_name(backend)
     name = _PREFERRED.get(device_type, "reference") if backend == "auto" else backend
-    if name != "reference" and (problem := _problem(name, device_type)):
+    if name != "reference" and (problem := _MODULES[name].problem(device_type)):
         if backend != "auto":
             raise RuntimeError(f"backend={backend!r} cannot run, as {problem}")
         warnings.warn(
@@ -48,9 +48,3 @@ def resolve(backend: str, device_type: str) -> str:
 # torch.compile calls it once and keeps the answer. This is all that
 # torch.compiler.assume_constant_result does, less an import of the compiler that takes seconds.
 resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _problem(name: str, device_type: str) -> str | None:
-    if name not in _MODULES:
-        return "this version of crosskern does not have it"
-    return _MODULES[name].problem(device_type)

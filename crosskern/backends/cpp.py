@@ -4,34 +4,13 @@ import contextlib
 import ctypes
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 from crosskern import _operators
+from crosskern.backends import native
 
 operators = _operators.define("crosskern")
 
-_FIX = (
-    "Install a C++17 compiler (GCC or Clang), then reinstall crosskern from its source folder with "
-    "`pip install --no-build-isolation --force-reinstall --no-deps .`"
-)
-
-
-def _load() -> ctypes.CDLL | str:
-    """The library, which registers its kernels as it loads, or else why there is none."""
-    path = Path(__file__).parents[1] / "_cpu.abi3.so"
-    if not path.exists():
-        log = path.with_name("_cpu.error")
-        cause = f": {log.read_text(errors='replace').strip()}" if log.exists() else ""
-        return f"its C++ kernels were not built{cause}. {_FIX}"
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        return f"its C++ kernels did not load: {error}. {_FIX}"
-    library.crosskern_instruction_set_name.restype = ctypes.c_char_p
-    return library
-
-
-_library = _load()
+_library = native.load("_cpu", "C++", "a C++17 compiler (GCC or Clang)")
 
 
 def problem(device_type: str) -> str | None:
@@ -44,6 +23,7 @@ def problem(device_type: str) -> str | None:
 def _loaded() -> ctypes.CDLL:
     if isinstance(_library, str):
         raise RuntimeError(f"crosskern has no instruction set to offer, as {_library}")
+    _library.crosskern_instruction_set_name.restype = ctypes.c_char_p
     return _library
 
 

@@ -2,13 +2,12 @@
 
 import importlib
 
-import torch
 from torch import Tensor
 
 from crosskern import _operators
+from crosskern.backends import cards
 
 NAMESPACE = "crosskern_triton"
-_LEAST_CAPABILITY = (8, 0)
 
 
 def _cross_net_forward(x0: Tensor, weight: Tensor, bias: Tensor, save: bool) -> _operators.Results:
@@ -24,14 +23,8 @@ operators = _operators.define(NAMESPACE, allocate)
 
 def problem(device_type: str) -> str | None:
     """Why these kernels cannot run on a type of device, if they cannot."""
-    if device_type == "cuda":
-        if torch.version.hip:
-            return "its Triton kernels do not support ROCm"
-        cards = range(torch.cuda.device_count())
-        if any(torch.cuda.get_device_capability(card) < _LEAST_CAPABILITY for card in cards):
-            return (
-                "its Triton kernels need every visible card to have compute capability 8.0 or more"
-            )
+    if device_type == "cuda" and (unsupported := cards.problem()):
+        return unsupported
     try:
         kernels = importlib.import_module("crosskern.triton_kernels")
     except ImportError as error:

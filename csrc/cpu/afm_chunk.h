@@ -17,31 +17,33 @@ struct PairOffsets {
 
 template <class A>
 struct ChunkShape {
-  ChunkShape(const AfmInputs& p, int64_t rows_per_task)
+  // `passes` is how often each slice of a chunk is walked before the next.
+  ChunkShape(const AfmInputs& p, int64_t rows_per_task, int64_t passes = 1)
       : fields(p.fields),
         pairs(pair_count(p.fields)),
         width(p.width),
         slices(ceil_div(p.width, kLanes<A>)),
-        rows(std::min(rows_per_task, preferred_rows())),
+        rows(std::min(rows_per_task, preferred_rows(passes))),
         capacity(round_up(rows * pairs, kBlockPairs) + kLanes<A>),
         offsets(capacity) {
-    PairOffsets* next = offsets.data();
     for (int64_t row = 0; row < rows; ++row) {
       const uint32_t begin = row * fields, end = begin + fields;
       for (uint32_t i = begin; i < end; ++i) {
+        PairOffsets* next = &offsets[row * pairs] + pair_index(i - begin, i - begin + 1, fields);
         for (uint32_t j = i + 1; j < end; ++j) *next++ = {i * kLanes<A>, j * kLanes<A>};
       }
     }
-    std::fill(next, offsets.data() + capacity, PairOffsets{});
+    std::fill(&offsets[rows * pairs], offsets.data() + capacity, PairOffsets{});
   }
 
-  // Enough pairs to pay for a chunk's set-up, while its embeddings stay in cache.
-  int64_t preferred_rows() const {
+  // Enough pairs to pay for a chunk's set-up, while its embeddings stay in cache. With several
+  // passes, each has a set-up of its own and the second-level cache is near enough.
+  int64_t preferred_rows(int64_t passes) const {
     constexpr int64_t kPairs = 512, kEmbeddingBytes = 36 << 10, kMostPairs = 1 << 15;
     if (pairs > kMostPairs) return 1;
     const int64_t row_bytes = fields * std::max<int64_t>(slices, 1) * kVectorBytes;
-    return round_up(std::min(ceil_div(kPairs, pairs), ceil_div(kEmbeddingBytes, row_bytes)),
-                    kTileRows<A>);
+    const int64_t cached_rows = ceil_div(kEmbeddingBytes * std::min<int64_t>(passes, 6), row_bytes);
+    return round_up(std::min(ceil_div(kPairs, pairs), cached_rows), kTileRows<A>);
   }
 
   int64_t fields, pairs, width;

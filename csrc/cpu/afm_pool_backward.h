@@ -70,7 +70,7 @@ class AfmBackwardKernel {
   using A = Wide<T>;
   static constexpr int W = kLanes<A>;
 
-  // The totals are a padded row of G per unit, and then n.
+  // The totals are G, as a vector per unit for each slice in turn, and then n.
   struct Workspace : Chunk<A> {
     Workspace(const AfmBackward& p, const ChunkShape<A>& shape, int64_t totals)
         : Chunk<A>(p, shape),
@@ -92,9 +92,9 @@ class AfmBackwardKernel {
       : p_(p),
         units_(round_up(std::max<int64_t>(p.units, 1), kPassStep)),
         tasks_(p.rows, pair_count(p.fields) * (ceil_div(p.width, W) * (units_ / 2 + 8) + 4)),
-        shape_(p, tasks_.rows_per_task()),
-        scaled_weights_(units_, p.width),
-        n_offset_(units_ * scaled_weights_.stride()),
+        shape_(p, tasks_.rows_per_task(), ceil_div(units_, 2 * kPassStep)),
+        scaled_weights_(units_, p.grad_embeddings ? shape_.slices : 0),
+        n_offset_(units_ * shape_.slices * W),
         vectors_(2, p.units) {
     vectors_.template fill<T>(0, 1, p.score);
     vectors_.template fill<T>(1, 1, p.bias);
@@ -115,13 +115,15 @@ class AfmBackwardKernel {
 
  private:
   void scale_weights() const {
-    scaled_weights_.template fill<T>(0, p_.units, p_.weight);
-    scaled_weights_.template fill<T>(p_.units, units_ - p_.units, nullptr);
-    for (int64_t t = 0; t < p_.units; ++t) {
-      A *row = scaled_weights_[t], score = vectors_[0][t];
-      for (int64_t k = 0; k < p_.width; k += W) store(row + k, score * load(row + k));
+    for (int64_t t = 0; t < units_; ++t) {
+      for_each_vector<A>(0, p_.width, [&](int64_t k, auto extent) INLINE_LAMBDA {
+        store(scaled_weights_[k / W] + t * W,
+              t < p_.units ? vectors_[0][t] * load(weight(t) + k, extent) : Vec<A>{});
+      });
     }
   }
+
+  INLINE const T* weight(int64_t t) const { return typed<T>(Rows{p_.weight, p_.width})[t]; }
 
   void run_chunk(const Workspace& work, int64_t first_row, int64_t rows) const {
     const int64_t fields = p_.fields, width = p_.width, pairs = shape_.pairs;
@@ -160,12 +162,10 @@ class AfmBackwardKernel {
 
   void run_passes(const Workspace& work, int64_t rows, const A* pooling_weights,
                   Strided<const uint16_t> bits) const {
-    const int64_t stride = scaled_weights_.stride();
     for (int64_t slice = 0; slice < shape_.slices; ++slice) {
       A* grad_e = p_.grad_embeddings ? work.grad_e[slice] : nullptr;
       if (grad_e) std::fill_n(grad_e, rows * p_.fields * W, A{});
       for (int64_t t = 0; t < units_; t += kPassUnits) {
-        const int64_t corner = t * stride + slice * W;
         const TablePass<A> pass{rows,
                                 p_.fields,
                                 work.e[slice],
@@ -174,8 +174,8 @@ class AfmBackwardKernel {
                                 pooling_weights,
                                 work.ds.data(),
                                 bits.from(t / kUnitsPerPlane),
-                                {scaled_weights_[0] + corner, stride},
-                                {p_.grad_weight ? &work.sums[corner] : nullptr, stride}};
+                                {grad_e ? scaled_weights_[slice] + t * W : nullptr, W},
+                                {p_.grad_weight ? &work.sums[(slice * units_ + t) * W] : nullptr, W}};
         run_table_pass(pass, units_ - t);
       }
     }
@@ -187,18 +187,18 @@ class AfmBackwardKernel {
     double* n = totals + n_offset_;
     store_each(static_cast<T*>(p_.grad_bias), p_.units, [=](int64_t t) { return score[t] * n[t]; });
 
-    const Padded<A> weight(1, width);
     for (int64_t t = 0; t < p_.units; ++t) {
-      const double* G = totals + t * weight.stride();
-      store_each(typed<T>(p_.grad_weight, width)[t], width,
-                 [=](int64_t k) { return score[t] * G[k]; });
-      weight.template fill<T>(0, 1, typed<T>(Rows{p_.weight, width})[t]);
-      double sums[W] = {};
-      for (int64_t k = 0; k < width; k += W) {
-        for (int lane = 0; lane < W; ++lane) sums[lane] += weight[0][k + lane] * G[k + lane];
-      }
+      using Doubles = VectorOf<double, W>;
+      Doubles dots = {};
+      for_each_vector<A>(0, width, [&](int64_t k, auto extent) INLINE_LAMBDA {
+        Doubles G;
+        std::memcpy(&G, totals + k * units_ + t * W, sizeof(G));
+        dots += G * __builtin_convertvector(load(weight(t) + k, extent), Doubles);
+        store(typed<T>(p_.grad_weight, width)[t] + k,
+              __builtin_convertvector(G * double(score[t]), Vec<A>), extent);
+      });
       n[t] *= bias[t];
-      for (const double sum : sums) n[t] += sum;
+      UNROLL for (int lane = 0; lane < W; ++lane) n[t] += dots[lane];
     }
     store_each(static_cast<T*>(p_.grad_score), p_.units, [=](int64_t t) { return n[t]; });
   }
@@ -207,7 +207,7 @@ class AfmBackwardKernel {
   int64_t units_;  // padded to whole passes
   Tasks tasks_;
   ChunkShape<A> shape_;
-  Padded<A> scaled_weights_;
+  Slices<A> scaled_weights_;
   int64_t n_offset_;
   Padded<A> vectors_;  // score and bias
 };

@@ -16,11 +16,6 @@
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
-template <class V, class A>
-INLINE V next_alpha(V alpha, V p, A q) {
-  return alpha * (1 + p) + q;
-}
-
 // sums[m][c] += factors[m, i] * (vector c of source[i]) for i < count, with the given steps between
 // factors. With `ahead` above zero, it fetches the same columns that many rows on.
 template <int kStepM, int kStepI, int M, int C, class V, class S, class Extent>
@@ -105,7 +100,7 @@ class CrossNetForwardKernel {
       constexpr int R = decltype(tile_rows)::value;
       VectorOf<A, R> p[N], value = read<VectorOf<A, R>>(alpha + row);
       weight_dots<R>(x0.from(row), w, width, p, upcoming.from(first + row));
-      UNROLL for (int n = 0; n < N; ++n) value = next_alpha(value, p[n], q[n]);
+      UNROLL for (int n = 0; n < N; ++n) advance_alpha(value, p[n], q[n]);
       write(alpha + row, value);
       if (!dots.data) return;
       UNROLL for (int n = 0; n < N; ++n) write(dots[n] + first + row, p[n]);
@@ -214,13 +209,13 @@ class CrossNetBackwardKernel {
       Vec<A> alpha = splat(A{1}), delta = load(last_delta + row, extent);
       for (int64_t l = 0; l < layers; ++l) {
         store(factor[l], alpha);
-        alpha = next_alpha(alpha, load(dots[l] + first + row, extent), q[l]);
+        advance_alpha(alpha, load(dots[l] + first + row, extent), q[l]);
       }
       store(factor[layers], alpha);
       for (int64_t l = layers - 1; l >= 0; --l) {
         store(factor[l], delta * load(factor[l]));
         if (sums) store(sums + dq_offset_ + l * W, load(sums + dq_offset_ + l * W) + delta);
-        delta += delta * load(dots[l] + first + row, extent);
+        retreat_delta(delta, load(dots[l] + first + row, extent));
       }
     });
   }

@@ -2,7 +2,7 @@
 
 #include <new>
 
-#include "../operators/tensors.h"
+#include "../operators/operators.h"
 
 namespace crosskern::cpu {
 
@@ -15,21 +15,15 @@ void parallel_for(int64_t count, void (*task)(int64_t, int64_t, void*), void* co
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, task, context));
 }
 
-Memory::Memory(int64_t count, int64_t item_bytes) {
-  if (count == 0) return;
-  if (count <= kSmallBytes / item_bytes) {
-    data_ = operator new(count * item_bytes, kAlignment);
-    return;
+std::shared_ptr<void> host_memory(int64_t count, int64_t item_bytes) {
+  if (count == 0) return nullptr;
+  if (count > kSmallBytes / item_bytes) {
+    return allocate_bytes(count, item_bytes, aoti_torch_device_type_cpu(), 0);
   }
-  const AtenTensorHandle handle =
-      allocate({count, item_bytes}, aoti_torch_dtype_uint8(), aoti_torch_device_type_cpu(), 0);
-  owner_ = handle;
-  aoti_torch_get_data_ptr(handle, &data_);
+  return {operator new(count * item_bytes, kAlignment),
+          [](void* data) { operator delete(data, kAlignment); }};
 }
 
-Memory::~Memory() {
-  if (owner_) aoti_torch_delete_tensor_object(static_cast<AtenTensorHandle>(owner_));
-  else operator delete(data_, kAlignment);
-}
+STABLE_TORCH_LIBRARY_IMPL(crosskern, CPU, library) { register_operators(library); }
 
 }  // namespace crosskern::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 namespace crosskern::cpu {
 
@@ -12,19 +13,6 @@ void parallel_for(int64_t count, void (*task)(int64_t, int64_t, void*), void* co
 
 // Uninitialised and 64-byte aligned. Above 16 KiB it comes from torch, whose profiler then counts
 // it; a tensor for less would show in the cost of a small call.
-class Memory {
- public:
-  Memory(int64_t count, int64_t item_bytes);
-  Memory(Memory&& other) noexcept : owner_(other.owner_), data_(other.data_) {
-    other.owner_ = other.data_ = nullptr;
-  }
-  ~Memory();
-
-  void* data() const { return data_; }
-
- private:
-  void* owner_ = nullptr;
-  void* data_ = nullptr;
-};
+std::shared_ptr<void> host_memory(int64_t count, int64_t item_bytes);
 
 }  // namespace crosskern::cpu

@@ -8,15 +8,15 @@ namespace crosskern::cpu::CROSSKERN_ISA {
 template <class Item>
 class Buffer {
  public:
-  explicit Buffer(int64_t size) : memory_(size, sizeof(Item)), size_(size) {}
+  explicit Buffer(int64_t size) : memory_(host_memory(size, sizeof(Item))), size_(size) {}
 
-  INLINE Item* data() const { return static_cast<Item*>(memory_.data()); }
+  INLINE Item* data() const { return static_cast<Item*>(memory_.get()); }
   INLINE Item& operator[](int64_t index) const { return data()[index]; }
   int64_t size() const { return size_; }
   void clear() const { std::fill_n(data(), size_, Item{}); }
 
  private:
-  Memory memory_;
+  std::shared_ptr<void> memory_;
   int64_t size_;
 };
 

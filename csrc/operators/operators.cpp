@@ -1,7 +1,8 @@
 // The operators: each checks its tensors, allocates its outputs and calls a kernel of params.h.
 // Their schemas are in crosskern/_operators.py, since a back end in Python needs them too.
+#include "operators.h"
+
 #include "../maths.h"
-#include "tensors.h"
 
 namespace crosskern {
 namespace {
@@ -194,7 +195,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> afm_pool_backward(
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(crosskern, CPU, library) {
+void register_operators(torch::stable::detail::StableLibrary& library) {
   library.impl("cross_forward", TORCH_BOX(&cross_forward));
   library.impl("cross_backward", TORCH_BOX(&cross_backward));
   library.impl("cross_net_forward", TORCH_BOX(&cross_net_forward));

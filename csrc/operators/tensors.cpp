@@ -54,8 +54,7 @@ void advise_huge_pages([[maybe_unused]] AtenTensorHandle tensor, [[maybe_unused]
 #endif
 }
 
-}  // namespace
-
+// Contiguous, and owned by the caller.
 AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32_t device_index) {
   int64_t strides[3], stride = 1;
   bool overflows = false;
@@ -74,6 +73,15 @@ AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32
   return handle;
 }
 
+}  // namespace
+
+std::shared_ptr<void> allocate_bytes(int64_t count, int64_t item_bytes, int32_t device_type,
+                                     int32_t device_index) {
+  const Tensor owner(
+      allocate({count, item_bytes}, aoti_torch_dtype_uint8(), device_type, device_index));
+  return {owner.mutable_data_ptr(), [owner](void*) {}};
+}
+
 int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int64_t axis) {
   dtype_of(name, tensor);
   require(tensor.dim() == dimensions, name, " must have ", dimensions, " dimensions, but has ",
@@ -88,6 +96,7 @@ void* output_pointer(const Tensor& tensor) {
 Call::Call(const char* name, const Tensor& first)
     : stored_(dtype_of(name, first)), dtype_(kernel_dtype(name, stored_)) {
   std::tie(device_type_, device_index_) = device_of(first);
+  if (device_type_ != aoti_torch_device_type_cpu()) current_device_.emplace(device_index_);
 }
 
 void Call::check(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype) const {

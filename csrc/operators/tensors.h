@@ -2,11 +2,13 @@
 // already; these checks keep a direct call of an operator from reading out of bounds.
 #pragma once
 
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -18,8 +20,9 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Shape = std::initializer_list<int64_t>;
 
-// A contiguous, uninitialised tensor that the caller owns. The types are torch's C codes.
-AtenTensorHandle allocate(Shape shape, int32_t dtype, int32_t device_type, int32_t device_index);
+// Uninitialised memory from torch's allocator. The device's type is torch's C code.
+std::shared_ptr<void> allocate_bytes(int64_t count, int64_t item_bytes, int32_t device_type,
+                                     int32_t device_index);
 
 // The size of an axis, once the tensor is known to have `dimensions` of them.
 int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int64_t axis);
@@ -27,8 +30,7 @@ int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int6
 // Null for an output that is not wanted.
 void* output_pointer(const Tensor& tensor);
 
-// One operator call. Its first tensor sets the dtype and the device. It keeps alive the copies that
-// it makes of inputs whose layout the kernels cannot read.
+// One operator call. Its first tensor sets the dtype and the device, which it makes current. It keeps alive the copies that it makes of inputs whose layout the kernels cannot read.
 class Call {
  public:
   Call(const char* name, const Tensor& first);
@@ -57,6 +59,7 @@ class Call {
   ScalarType stored_;
   DType dtype_;
   int32_t device_type_, device_index_;
+  std::optional<torch::stable::accelerator::DeviceGuard> current_device_;
   std::vector<Tensor> copies_;
 };
 
