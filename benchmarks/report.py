@@ -1,13 +1,13 @@
 """Tables and a chart from raw results: `python -m benchmarks.report FOLDER` draws them again."""
 
 import argparse
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.markdown import table
 from benchmarks.results import Medians, Results
 from benchmarks.suite import OURS, RIVALS, VARIANTS, Problem
 from crosskern.selfcheck.cases import AXES
@@ -24,13 +24,6 @@ def _share_of_limit(problem: Problem, times: dict[str, float], matmul_gflops: fl
     limits = {"copy": times["copy"], "matmul": 2 * problem.multiply_adds() / (matmul_gflops * 1e9)}
     name = max(limits, key=limits.__getitem__)
     return f"{limits[name] / times[OURS]:.0%} of {name}"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    cells = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * (width - 1) + ":" for width in widths])
-    return "\n".join("| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in cells)
 
 
 def _label(problem: Problem) -> str:
@@ -58,7 +51,7 @@ def _speed_section(times: Medians, machine: dict[str, Any]) -> str:
         if gains := [speed_up(row) for problem, row in times.items() if problem.mode == mode]:
             summary.append(f"{mode} {geometric_mean(gains):.2f}× (least {min(gains):.2f}×)")
     title = f"## {operator}, {first.setting}"
-    return f"{title}\n\nGeometric mean: {', '.join(summary)}.\n\n{_table(header, rows)}"
+    return f"{title}\n\nGeometric mean: {', '.join(summary)}.\n\n{table(header, rows)}"
 
 
 def _memory_section(peaks: Medians) -> str:
@@ -72,7 +65,7 @@ def _memory_section(peaks: Medians) -> str:
         for problem, row in peaks.items()
     ]
     header = ["case", "mode", "crosskern MB", "libraries MB", "ratio"]
-    return f"## Peak memory beyond the inputs\n\n{_table(header, rows)}"
+    return f"## Peak memory beyond the inputs\n\n{table(header, rows)}"
 
 
 def _chart(times: Medians, caption: str, path: Path) -> None:

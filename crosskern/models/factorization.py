@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from crosskern import _checks, backends
+from crosskern import _checks, backends, reference
 from crosskern.models.features import FeatureTable, check_batch
 from crosskern.modules import AFMPool, Device, FMPool
 
@@ -65,6 +65,8 @@ class FM(Linear):
         embed_dim = _checks.size("embed_dim", embed_dim)
         self.embedding = FeatureTable(num_features, embed_dim, 0.01, sparse=sparse, **factory)
         self.pool = FMPool(backend=backend)
+        # TensorFlow's epsilon. Torch's 1e-5 magnifies the small first products, and Frappe's RMSE
+        # stalls at 0.46 where this reaches 0.34.
         self.norm = nn.BatchNorm1d(embed_dim, 1e-3, **factory) if batch_norm else None
         self.dropout = nn.Dropout(dropout)
 
@@ -130,7 +132,7 @@ class AFM(Linear):
         ids = check_batch(ids, values, self.linear)
         embeddings = self.embedding(ids, values)
         _, attention = self.pool(embeddings, _present(values), return_attention=True)
-        first, second = pairs = torch.triu_indices(ids.shape[1], ids.shape[1], 1, device=ids.device)
+        first, second = pairs = reference._pairs(ids.shape[1], ids.device)
         interactions = ((embeddings * self.projection) @ embeddings.mT)[:, first, second]
         linear = self.linear(ids, values).squeeze(2)
         return Explanation(
