@@ -10,7 +10,7 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
 STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo install test-tools test test-full test-sanitized lint format bench gpu-check
+.PHONY: demo install test-tools test test-full test-sanitized lint format bench sweep scaling paper gpu-check
 
 demo: install
 	$(PY) -m crosskern
@@ -45,8 +45,19 @@ format: $(STAMPS)/extra-lint
 	$(PY) -c "import clang_format; clang_format.clang_format()" -i $(CXX_FILES)
 
 # With glibc's default settings, page faults slow the rivals up to fourfold and flatter crosskern.
+TIMED_PY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY)
+
 bench: test-tools
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY) -m pytest benchmarks $(ARGS)
+	$(TIMED_PY) -m pytest benchmarks $(ARGS)
+
+sweep: test-tools
+	$(TIMED_PY) -m benchmarks.sweep $(ARGS)
+
+scaling: test-tools
+	$(TIMED_PY) -m benchmarks.scaling $(ARGS)
+
+paper: test-tools
+	$(TIMED_PY) -m benchmarks.paper $(ARGS)
 
 # Installs nothing, so it needs no network.
 gpu-check: OUT ?= build/gpu-check

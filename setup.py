@@ -25,7 +25,12 @@ SANITIZERS = os.environ.get("CROSSKERN_SANITIZE")
 SANITIZER_FLAGS = (
     [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all", "-O1", "-g1"] if SANITIZERS else []
 )
-NVCC_FLAGS = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+NVCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "--expt-relaxed-constexpr",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+]
 # Code for sm_80 runs on every 8.x card, and later cards compile the PTX.
 DEFAULT_CARDS = "8.0 9.0+PTX"
 

@@ -8,7 +8,7 @@ import cpuinfo
 import pytest
 import torch
 
-from benchmarks import report, suite
+from benchmarks import report, suite, switched
 from benchmarks.results import Results
 from crosskern.backends import cpp
 from crosskern.selfcheck import measure
@@ -29,6 +29,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.option
+    if metafunc.function.__name__ == "test_switched":
+        metafunc.parametrize("problem", [] if option.shape else switched.PROBLEMS, ids=str)
+        return
     if metafunc.function.__name__ == "test_memory":
         shapes = option.shape or [suite.MEMORY_SHAPE, ("cross_net", (4096, 390, 12))]
     else:

@@ -75,8 +75,14 @@ class Check:
 
     def build(self) -> bool:
         action = ["--version"] if self.options.rehearse else ["build_ext", "--inplace"]
-        built = self.run_together({"build": [sys.executable, "setup.py", *action]})
-        return built and not any((ROOT / "crosskern").glob("*.error"))
+        cards = {}
+        if not self.options.rehearse and not os.getenv("TORCH_CUDA_ARCH_LIST"):
+            cards["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+        built = self.run_together({"build": [sys.executable, "setup.py", *action]}, **cards)
+        errors = [] if self.options.rehearse else sorted((ROOT / "crosskern").glob("*.error"))
+        for path in errors:
+            self.note(f"  FAILED {path.stem}: {path.read_text()}")
+        return built and not errors
 
     def test(self) -> bool:
         """In several processes, since compiling each size's kernels takes most of the time."""
@@ -114,12 +120,13 @@ class Check:
         rates = {f"{d} matmul GFLOP/s": suite.matmul_gflops(d, self.device, size) for d in dtypes}
         results = Results(self.out / "bench")
         results.start(self.machine | rates)
+        backends = ["triton", "cpp" if options.rehearse else "cuda"]
         all_ran = True
         for dtype, (operator, sizes), mode in itertools.product(dtypes, shapes, MODES):
             problem = suite.Problem(operator, sizes, mode, dtype)
             try:
-                gpu_timing.run(problem, "triton", self.device, not options.eager_only, results)
-            except (AssertionError, torch.OutOfMemoryError) as error:
+                gpu_timing.run(problem, backends, self.device, not options.eager_only, results)
+            except (AssertionError, RuntimeError) as error:
                 self.note(f"  FAILED {problem} in {dtype}: {error}")
                 all_ran = False
         print(report.write(results))

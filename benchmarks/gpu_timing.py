@@ -12,6 +12,7 @@ from crosskern.selfcheck.measure import Step
 
 # Compiling the rivals takes most of the time, so the default list is short.
 SHORT_LIST = [
+    ("cross_net", (256, 390, 3)),
     ("cross_net", (4096, 390, 3)),
     ("cross_net", (65536, 624, 3)),
     ("afm_pool", (4096, 39, 10, 32)),
@@ -78,12 +79,15 @@ def _peak_bytes(step: Step, device: str) -> int:
 
 
 def run(
-    problem: suite.Problem, backend: str, device: str, compiled: bool, results: Results
+    problem: suite.Problem, backends: Sequence[str], device: str, compiled: bool, results: Results
 ) -> None:
-    contest = suite.Contest(problem, backend, device)
+    """The first back end stands as crosskern, and the others beside it under their own names."""
+    contest = suite.Contest(problem, backends[0], device)
     copies = _copies(contest)
     count = _STEPS_PER_WAIT if device == "cuda" else copies
-    names = [name for name in problem.contenders(compiled) if name not in suite.VARIANTS]
+    left_out = (*suite.VARIANTS, suite.OURS_COMPILED)
+    names = [name for name in problem.contenders(compiled) if name not in left_out]
+    names += backends[1:]
     steps = {name: (contest.steps(name, copies) * count)[:count] for name in names}
 
     for graphed in (False, True) if device == "cuda" else (False,):

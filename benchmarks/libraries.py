@@ -158,15 +158,20 @@ class Host(nn.Module):
         self.fields = fields
         self.layer: Any = LAYERS[name](fields, width, size)
 
-    def forward(self, embeddings: Tensor) -> Tensor:
+    def prepare(self, embeddings: Tensor) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        """What to call, and the tensors to call it on."""
         if self.operator == "cross":
-            return self.layer(embeddings.flatten(1), embeddings.flatten(1).tanh())
+            return self.layer, [embeddings.flatten(1), embeddings.flatten(1).tanh()]
         if self.operator == "cross_net":
             layer = self.layer.cross_network if self.library == "recbole" else self.layer
-            return layer(embeddings.flatten(1))
+            return layer, [embeddings.flatten(1)]
         if (self.library, self.operator) == ("deepctr", "afm_pool"):
             split = embeddings.split(1, 1)
-            return self.layer([split[i] for i in range(self.fields)])
+            return lambda *each: self.layer(list(each)), [split[i] for i in range(self.fields)]
         if (self.library, self.operator) == ("recbole", "afm_pool"):
-            return self.layer.afm_layer(embeddings)
-        return self.layer(embeddings)
+            return self.layer.afm_layer, [embeddings]
+        return self.layer, [embeddings]
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        layer, inputs = self.prepare(embeddings)
+        return layer(*inputs)

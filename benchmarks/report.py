@@ -2,22 +2,23 @@
 
 import argparse
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.markdown import table
 from benchmarks.results import Medians, Results
-from benchmarks.suite import OURS, RIVALS, VARIANTS, Problem
+from benchmarks.suite import OURS, OURS_COMPILED, RIVALS, VARIANTS, Problem
+from crosskern import backends
 from crosskern.selfcheck.cases import AXES
 from crosskern.selfcheck.measure import MODES
 
 TITLES = {"cross_net": "Cross stack", "afm_pool": "AFM pooling"}
 
 
-def speed_up(times: dict[str, float]) -> float:
-    return min(times[name] for name in RIVALS if name in times) / times[OURS]
+def speed_up(times: dict[str, float], ours: str = OURS) -> float:
+    return min(times[name] for name in RIVALS if name in times) / times[ours]
 
 
 def _share_of_limit(problem: Problem, times: dict[str, float], matmul_gflops: float) -> str:
@@ -33,7 +34,8 @@ def _label(problem: Problem) -> str:
 def _speed_section(times: Medians, machine: dict[str, Any]) -> str:
     first = next(iter(times))
     operator, matmul_gflops = first.operator, machine[f"{first.dtype} matmul GFLOP/s"]
-    others = [n for n in (*RIVALS, "naive", *VARIANTS) if any(n in row for row in times.values())]
+    known = (*backends.NAMES, *RIVALS, "naive", *VARIANTS)
+    others = [name for name in known if any(name in row for row in times.values())]
     rows = [
         [
             _label(problem),
@@ -46,12 +48,38 @@ def _speed_section(times: Medians, machine: dict[str, Any]) -> str:
         for problem, row in sorted(times.items(), key=lambda item: MODES.index(item[0].mode))
     ]
     header = [", ".join(AXES[operator]), "mode", "ms", "speed-up", "limit", *others]
-    summary = []
+    summary = f"Geometric mean: {_means(times, OURS)}."
+    for backend in set(backends.NAMES).intersection(others):
+        summary += f" On the {backend} back end: {_means(times, backend)}."
+    added = [row[OURS_COMPILED] - row[OURS] for row in times.values() if OURS_COMPILED in row]
+    if added:
+        summary += (
+            f" Under `torch.compile` a step takes {median(added) * 1e6:.0f} µs more at the median, "
+            f"and {max(added) * 1e6:.0f} µs at most."
+        )
+    return f"## {operator}, {first.setting}\n\n{summary}\n\n{table(header, rows)}"
+
+
+def _means(times: Medians, ours: str) -> str:
+    means = []
     for mode in MODES:
-        if gains := [speed_up(row) for problem, row in times.items() if problem.mode == mode]:
-            summary.append(f"{mode} {geometric_mean(gains):.2f}× (least {min(gains):.2f}×)")
-    title = f"## {operator}, {first.setting}"
-    return f"{title}\n\nGeometric mean: {', '.join(summary)}.\n\n{table(header, rows)}"
+        if gains := [speed_up(row, ours) for problem, row in times.items() if problem.mode == mode]:
+            means.append(f"{mode} {geometric_mean(gains):.2f}× (least {min(gains):.2f}×)")
+    return ", ".join(means)
+
+
+def _switched_section(times: Medians) -> str:
+    rows = [
+        [
+            problem.operator,
+            _label(problem),
+            *(f"{row[name] * 1e3:.2f}" for name in ("libraries", OURS)),
+            f"**{speed_up(row):.1f}×**",
+        ]
+        for problem, row in times.items()
+    ]
+    header = ["layer, or whole model", "B, F, K, L or T", "own code, ms", "switched", "speed-up"]
+    return f"## A training step in other libraries, with `accelerate`\n\n{table(header, rows)}"
 
 
 def _memory_section(peaks: Medians) -> str:
@@ -102,7 +130,10 @@ def write(results: Results) -> str:
     for group in dict.fromkeys((problem.operator, problem.setting) for problem in times):
         own = {p: row for p, row in times.items() if (p.operator, p.setting) == group}
         sections.append(_speed_section(own, machine))
-    sections.append(_memory_section(results.medians("bytes")))
+    if switched := results.medians("library seconds"):
+        sections.append(_switched_section(switched))
+    if peaks := results.medians("bytes"):
+        sections.append(_memory_section(peaks))
     text = "\n\n".join(sections) + "\n"
     (results.folder / "README.md").write_text(text, encoding="utf-8")
     setting = next((problem.setting for problem in times), "")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from crosskern import backends
 from crosskern.selfcheck import accuracy, measure, rivals
 from crosskern.selfcheck.cases import AXES, Case, make_case
 from crosskern.selfcheck.measure import Step
@@ -41,6 +42,7 @@ MEMORY_SHAPE = ("afm_pool", (4096, 39, 16, 16))
 OURS = "crosskern"
 RIVALS = ("libraries", "rewrite", "libraries compiled", "rewrite compiled")
 VARIANTS = ("bfloat16", "float16", "mask", "dropout")
+OURS_COMPILED = "crosskern compiled"
 _NAIVE_BYTES = 2**30
 _CHECKED_ROWS = 64
 
@@ -89,7 +91,7 @@ class Problem:
 
     def contenders(self, compiled: bool) -> list[str]:
         forms = rivals.EAGER[self.operator]
-        names = [OURS, *(name for name in RIVALS if name.split()[0] in forms)]
+        names = [OURS, OURS_COMPILED, *(name for name in RIVALS if name.split()[0] in forms)]
         if self.operator == "afm_pool":
             names.remove("rewrite compiled")  # F slices take minutes to compile.
         if "naive" in forms and 4 * self.sizes[0] * self.sizes[1] ** 2 <= _NAIVE_BYTES:
@@ -116,18 +118,22 @@ class Contest:
         self.case = self._variant(problem.sizes, OURS)
 
     def steps(self, contender: str, copies: int = 1) -> list[Step]:
-        """The contender's step on each of `copies` copies of the inputs."""
+        """The step of a contender, or of a back end, on each of `copies` copies of the inputs."""
         mode = self.problem.mode
         if contender == "copy":
             return [self._copy_step() for _ in range(copies)]
 
         case = self._variant(self.problem.sizes, contender) if contender in VARIANTS else self.case
         cases = [case, *(case.map(torch.clone) for _ in range(copies - 1))]
-        if contender == OURS or contender in VARIANTS:
+        if contender in (OURS, OURS_COMPILED, *VARIANTS, *backends.NAMES):
+            backend = contender if contender in backends.NAMES else self.backend
             few_rows = (min(self.problem.sizes[0], _CHECKED_ROWS), *self.problem.sizes[1:])
             small = self._variant(few_rows, contender)
-            accuracy.check(small, small.on(self.backend))
-            return [measure.make_step(each, case.on(self.backend), mode) for each in cases]
+            accuracy.check(small, small.on(backend))
+            layer = case.on(backend)
+            if contender == OURS_COMPILED:
+                layer = measure.compiled(layer)
+            return [measure.make_step(each, layer, mode) for each in cases]
 
         form, _, compiled = contender.partition(" ")
         steps = [measure.rival_step(each, form, mode, bool(compiled)) for each in cases]

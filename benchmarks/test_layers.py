@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from benchmarks import suite
+from benchmarks import suite, switched
 from benchmarks.results import Results
 from crosskern.selfcheck import measure
 
@@ -30,3 +30,8 @@ def test_speed(
 def test_memory(results: Results, problem: suite.Problem) -> None:
     for contender in suite.OURS, "libraries":
         results.add(problem, contender, "bytes", measure.peak_bytes(steps_of(problem)(contender)))
+
+
+def test_switched(results: Results, problem: suite.Problem) -> None:
+    for contender, seconds in measure.time_in_turns(switched.steps(problem), 0.15, 5).items():
+        results.add(problem, contender, "library seconds", seconds)

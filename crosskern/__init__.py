@@ -6,4 +6,13 @@ from crosskern.switching import accelerate
 
 __version__ = "0.1.0"
 
-__all__ = ["AFMPool", "Cross", "CrossNet", "FMPool", "accelerate", "functional", "models", "reference"]
+__all__ = [
+    "AFMPool",
+    "Cross",
+    "CrossNet",
+    "FMPool",
+    "accelerate",
+    "functional",
+    "models",
+    "reference",
+]

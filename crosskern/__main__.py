@@ -10,7 +10,7 @@ import crosskern
 from crosskern import backends
 from crosskern.backends import cpp
 from crosskern.selfcheck import accuracy, measure, rivals
-from crosskern.selfcheck.cases import AXES, make_case
+from crosskern.selfcheck.cases import AXES, DTYPES, make_case
 
 CHECKED = {
     "cross": (67, 45),
@@ -24,7 +24,6 @@ TIMED = {
     "cross": (4096, 390),
     "fm_pool": (4096, 39, 10),
 }
-DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check_layers(device: str, dtypes: Sequence[torch.dtype]) -> bool:

@@ -83,7 +83,10 @@ class CrossNet(_CrossLayers):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        shape = _checks.size("num_layers", num_layers), _checks.size("input_features", input_features)
+        shape = (
+            _checks.size("num_layers", num_layers),
+            _checks.size("input_features", input_features),
+        )
         super().__init__(shape, backend, device, dtype)
         self.num_layers = shape[0]
 

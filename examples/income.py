@@ -2,6 +2,7 @@
 
 Get `adult.data` from https://archive.ics.uci.edu/dataset/2/adult
 (Becker and Kohavi 1996, doi:10.24432/C5XW20, CC BY 4.0).
+With no file, it fits a table of eight incomes instead.
 """
 
 import argparse
@@ -11,52 +12,23 @@ import time
 from pathlib import Path
 
 import census
+import eight_rows
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from crosskern import AFMPool, CrossNet
+from crosskern.models import AFM, DCN
 
 EMBED_DIM = 16
 BATCH_SIZE = 512
+LEARNING_RATES = {"DCN": 1e-3, "AFM": 1e-2}
 
 
-def embedding(num_features: int, dim: int, std: float) -> nn.Embedding:
-    table = nn.Embedding(num_features, dim)
-    nn.init.normal_(table.weight, std=std)
-    return table
-
-
-class DeepAndCross(nn.Module):
-    def __init__(self, num_features: int, backend: str) -> None:
-        super().__init__()
-        width = len(census.FIELDS) * EMBED_DIM
-        self.embedding = embedding(num_features, EMBED_DIM, 0.05)
-        self.cross = CrossNet(width, num_layers=4, backend=backend)
-        self.deep = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
-        self.head = nn.Linear(width + 32, 1)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x0 = self.embedding(ids).flatten(1)
-        logits = self.head(torch.cat([self.cross(x0), self.deep(x0)], 1))
-        return logits.squeeze(1)
-
-
-class AttentionalFM(nn.Module):
-    def __init__(self, num_features: int, backend: str) -> None:
-        super().__init__()
-        self.linear = embedding(num_features, 1, 0.01)
-        self.embedding = embedding(num_features, EMBED_DIM, 0.3)
-        self.pool = AFMPool(EMBED_DIM, attention_dim=16, attention_dropout=0.1, backend=backend)
-        self.head = nn.Linear(EMBED_DIM, 1)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        logits = self.linear(ids).sum(1) + self.head(self.pool(self.embedding(ids)))
-        return logits.squeeze(1)
-
-
-# Each with its learning rate.
-MODELS = {"DCN": (DeepAndCross, 1e-3), "AFM": (AttentionalFM, 1e-2)}
+def build(name: str, num_features: int, backend: str) -> nn.Module:
+    if name == "DCN":
+        return DCN(num_features, len(census.FIELDS), EMBED_DIM, 4, (64, 32), backend=backend)
+    return AFM(num_features, EMBED_DIM, 16, attention_dropout=0.1, backend=backend)
 
 
 def auc(scores: Tensor, labels: Tensor) -> float:
@@ -88,20 +60,24 @@ def train(
     return statistics.median(seconds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="the path of adult.data")
-    parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    if options.epochs < 1:
-        parser.error("--epochs must be at least 1")
+def draw_attention(model: AFM, ids: Tensor, path: Path) -> None:
+    with torch.no_grad():
+        explanation = model.explain(ids)
+    first, second = explanation.pairs.T
+    attention = torch.full((len(census.FIELDS),) * 2, torch.nan)
+    attention[first, second] = attention[second, first] = explanation.attention.mean(0)
 
-    try:
-        rows, labels = census.read(options.file)
-    except census.CensusError as error:
-        sys.exit(f"error: {error}")
-    torch.manual_seed(options.seed)
+    figure = Figure(figsize=(7, 6), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(attention))
+    axes.set_xticks(range(len(attention)), census.FIELDS, rotation=60, ha="right")
+    axes.set_yticks(range(len(attention)), census.FIELDS)
+    axes.set_title("Mean attention to each pair of fields, on held-out rows")
+    figure.savefig(path)
+
+
+def fit_census(options: argparse.Namespace) -> None:
+    rows, labels = census.read(options.file)
     held_out, training = torch.randperm(len(rows)).tensor_split([len(rows) // 5])
     if len(labels[held_out].unique()) < 2:
         sys.exit(f"error: {options.file} has too few rows of each label to hold a fifth out")
@@ -109,16 +85,41 @@ def main() -> None:
     print(f"{len(training):,} training rows, {len(held_out):,} held out, {num_features} features")
 
     print(f"{'model':7}{'runs on':11}{'held-out AUC':>12}{'s/epoch':>10}")
-    for name, (build, rate) in MODELS.items():
-        for backend, title in ("cpp", "kernels"), ("reference", "reference"):
+    for name, rate in LEARNING_RATES.items():
+        for backend, title in ("reference", "reference"), ("cpp", "kernels"):
             torch.manual_seed(options.seed)
-            model = build(num_features, backend)
+            model = build(name, num_features, backend)
             seconds = train(
                 model, rate, ids[training], labels[training], options.epochs, f"{name}, {title}"
             )
             with torch.no_grad():
                 score = auc(model.eval()(ids[held_out]), labels[held_out])
             print(f"{name:7}{title:11}{score:12.4f}{seconds:10.3f}")
+    assert isinstance(model, AFM)
+    draw_attention(model, ids[held_out], options.plot)
+    print(f"The AFM's attention between fields is drawn in {options.plot}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, nargs="?", help="the path of adult.data")
+    parser.add_argument("--plot", type=Path, default="attention.png", help="the heat map's path")
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.epochs < 1:
+        parser.error("--epochs must be at least 1")
+    if options.plot.suffix not in (".png", ".svg", ".pdf") or not options.plot.parent.is_dir():
+        parser.error("--plot must be a .png, .svg or .pdf file in a folder that exists")
+
+    torch.manual_seed(options.seed)
+    if options.file is None:
+        eight_rows.show()
+        return
+    try:
+        fit_census(options)
+    except (census.CensusError, OSError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

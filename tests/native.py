@@ -25,7 +25,9 @@ def _made(command, *contents):
 
 
 def build(compiler, sources, flags, link_flags=()):
-    headers = [path.read_bytes() for path in sorted([*CSRC.rglob("*.h"), *ROOT.glob("tests/*/*.h")])]
+    headers = [
+        path.read_bytes() for path in sorted([*CSRC.rglob("*.h"), *ROOT.glob("tests/*/*.h")])
+    ]
 
     def compiled(source):
         command = [compiler, "-std=c++17", *flags, "-c", "-xc++", source]

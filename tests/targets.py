@@ -9,14 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from crosskern.backends import cpp, cuda
-from crosskern.selfcheck.cases import make_case
+from crosskern.selfcheck.cases import DTYPES, make_case
 from tests import cuda_on_host
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 # A small, odd size for each operator.
 SMALL = {"cross": (6, 19), "cross_net": (6, 19, 3), "afm_pool": (6, 4, 5, 7), "fm_pool": (6, 4, 5)}
@@ -32,13 +30,18 @@ class Target:
         return f"{self.backend}-{self.isa or self.device}"
 
     @property
-    def is_interpreted(self):
+    def is_emulated(self):
         """A GPU back end on the host, which is slow."""
         return self.backend in ("triton", "cuda") and self.device == "cpu"
 
     @property
+    def is_interpreted(self):
+        """Slower still."""
+        return self.is_emulated and self.backend == "triton"
+
+    @property
     def dtypes(self):
-        return [dtype for dtype in DTYPES if (str(self), dtype) != ("triton-cpu", torch.bfloat16)]
+        return [dtype for dtype in DTYPES if not (self.is_interpreted and dtype == torch.bfloat16)]
 
     def case(self, operator, sizes=None, dtype=torch.float32, **options):
         if dtype not in self.dtypes:

@@ -21,7 +21,7 @@ PAST_32_BITS = [
 @pytest.mark.slow_on("cpp")
 @pytest.mark.parametrize(("operator", "sizes"), PAST_32_BITS, ids=str)
 def test_the_last_rows_of_a_huge_batch_are_right(backend, operator, sizes):
-    rows = 3 * LAST if backend.is_interpreted else sizes[0]  # There, only a rehearsal.
+    rows = 3 * LAST if backend.is_emulated else sizes[0]  # There, only a rehearsal.
     few = backend.case(operator, (LAST, *sizes[1:]), torch.float16)
     if operator == "cross":
         few.inputs["x"] = few.inputs["x0"]

@@ -3,33 +3,8 @@
 import pytest
 import torch
 
+from crosskern.selfcheck.layouts import LAYOUTS
 from tests.targets import DTYPES, SMALL, assert_same_bits
-
-
-def reversed_axes(tensor):
-    order = list(range(tensor.dim()))[::-1]
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def padded(tensor, axis, before, after):
-    """A slice of a larger tensor that holds junk, like the gradient that comes out of a `cat`."""
-    sizes = list(tensor.shape)
-    sizes[axis] += before + after
-    larger = tensor.new_full(sizes, True if tensor.dtype == torch.bool else torch.nan)
-    return larger.narrow(axis, before, tensor.shape[axis]).copy_(tensor)
-
-
-LAYOUTS = {
-    "transposed": reversed_axes,
-    "batch second": lambda t: (
-        t.transpose(0, -2).contiguous().transpose(0, -2) if t.dim() > 1 else t
-    ),
-    "last two swapped": lambda t: t.mT.contiguous().mT if t.dim() > 1 else t,
-    "every other": lambda t: torch.stack([t, t.roll(1)], -1)[..., 0],
-    "columns of a cat": lambda t: padded(t, -1, 3, 2),
-    "some fields": lambda t: padded(t, min(1, t.dim() - 1), 1, 1),
-    "offset": lambda t: padded(t, 0, 1, 0),
-}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -53,10 +53,20 @@ def census_lines(count):
 
 def test_the_example_learns_an_interaction_on_both_back_ends(tmp_path):
     (tmp_path / "data").write_text("\n".join(census_lines(5000)))
-    example = run("examples/income.py", tmp_path / "data", "--epochs=30")
+    plot = tmp_path / "attention.png"
+    example = run("examples/income.py", tmp_path / "data", "--epochs=30", "--plot", plot)
     assert example.returncode == 0, example.stderr
     scores = re.findall(r"^(?:DCN|AFM) +(?:kernels|reference) +(\S+)", example.stdout, re.M)
     assert [float(score) for score in scores] == pytest.approx([1] * 4, abs=0.003)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_with_no_file_the_example_shows_what_a_linear_model_cannot_fit():
+    example = run("examples/income.py")
+    assert example.returncode == 0, example.stderr
+    linear, fm, afm = map(float, re.search(r"^RMSE(.*)", example.stdout, re.M)[1].split())
+    assert linear == pytest.approx(0.1, abs=1e-3)  # The best that any linear model can do.
+    assert max(fm, afm) < 1e-3
 
 
 @pytest.fixture
@@ -136,4 +146,6 @@ def test_gpu_check_rehearses_every_stage(tmp_path, monkeypatch):
     assert re.findall(r"^(\w+): ok", summary, re.M) == ["build", "test", "sanitize", "bench"]
     assert re.search(r"SKIPPED .*not_the_current_one.*needs a second GPU", summary)
     assert re.search(r"racecheck: 5 passed", summary)
-    assert "## afm_pool, float16" in (tmp_path / "out/bench/README.md").read_text()
+    results = (tmp_path / "out/bench/README.md").read_text()
+    assert "## afm_pool, float16" in results
+    assert "On the cpp back end: train" in results  # It stands in for "cuda".

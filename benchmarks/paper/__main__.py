@@ -46,7 +46,9 @@ def main() -> None:
     results["timing"] = experiments.time_epochs()
     results["rows"] = [len(rows.labels) for rows in data.splits]
     processor = cpuinfo.get_cpu_info().get("brand_raw", "CPU")
-    results["machine"] = f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    results["machine"] = (
+        f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
     print(report.write(results, recipe, out))
     print(f"This table, the plots and the raw results are in {out}.")
 

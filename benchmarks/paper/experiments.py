@@ -62,7 +62,9 @@ class Experiments:
             optimiser = training.make_optimiser(model, run)
             with tqdm(desc=f"timing {backend}", total=len(rows.labels), leave=False) as bar:
                 start = time.perf_counter()
-                training.train_epoch(model, optimiser, run, rows, self.recipe.batch_size, bar.update)
+                training.train_epoch(
+                    model, optimiser, run, rows, self.recipe.batch_size, bar.update
+                )
                 seconds[backend] = time.perf_counter() - start
         return seconds
 
@@ -72,8 +74,12 @@ class Experiments:
     def _path(self, run: Run) -> Path:
         """Named for all that the result depends on. `repr` would tell 2 from 2.0."""
         start = self._path(self._fm_of(run)).name if run.model in _STARTS_FROM_FM else None
-        settings = [value if isinstance(value, str) else float(value) for value in vars(run).values()]
-        key = repr((self.fingerprint, self.recipe.batch_size, self.recipe.embed_dim, settings, start))
+        settings = [
+            value if isinstance(value, str) else float(value) for value in vars(run).values()
+        ]
+        key = repr(
+            (self.fingerprint, self.recipe.batch_size, self.recipe.embed_dim, settings, start)
+        )
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
 
     def _load(self, run: Run) -> dict[str, Any]:
@@ -95,7 +101,11 @@ class Experiments:
     def _start(self, run: Run, backend: str = "auto") -> nn.Module:
         fm = self._trained(self._fm_of(run)) if run.model in _STARTS_FROM_FM else None
         torch.manual_seed(run.seed)
-        features, fields, width = self.data.num_features, self.data.num_fields, self.recipe.embed_dim
+        features, fields, width = (
+            self.data.num_features,
+            self.data.num_fields,
+            self.recipe.embed_dim,
+        )
         if run.model == "linear":
             return models.Linear(features)
         if fm is None:

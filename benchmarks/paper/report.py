@@ -71,7 +71,9 @@ def _plot_curves(results: Record, path: Path) -> None:
         for split, style in ("validation", "-"), ("training", "--"):
             errors = _of(results, model)[0][split][1:]
             epochs = range(1, len(errors) + 1)
-            by_epoch.plot(epochs, errors, style, marker=".", color=colour, label=f"{model}, {split}")
+            by_epoch.plot(
+                epochs, errors, style, marker=".", color=colour, label=f"{model}, {split}"
+            )
     by_epoch.set(xlabel="epoch", ylabel="RMSE", title="By epoch (AFM starts from the FM)")
     by_epoch.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes, key, name in (by_size, "attention_dim", "attention size"), (by_l2, "l2", "λ"):

@@ -135,9 +135,7 @@ class AFM(Linear):
         first, second = pairs = reference._pairs(ids.shape[1], ids.device)
         interactions = ((embeddings * self.projection) @ embeddings.mT)[:, first, second]
         linear = self.linear(ids, values).squeeze(2)
-        return Explanation(
-            pairs.T, attention, attention * interactions, linear, self.bias.clone()
-        )
+        return Explanation(pairs.T, attention, attention * interactions, linear, self.bias.clone())
 
     @classmethod
     def from_fm(

@@ -11,6 +11,7 @@ from torch import Tensor
 from crosskern import functional, reference
 
 AXES = {"cross": "BD", "cross_net": "BDL", "afm_pool": "BFKT", "fm_pool": "BFK"}
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 Layer = Callable[..., Any]
 

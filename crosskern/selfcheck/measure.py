@@ -42,11 +42,14 @@ def make_step(case: Case, layer: Layer, mode: str, split_layers: bool = False) -
     return train if mode == "train" else infer
 
 
-def rival_step(case: Case, form: str, mode: str, compiled: bool = False) -> Step:
+def compiled(layer: Layer) -> Layer:
+    return torch.compile(layer, fullgraph=True, dynamic=False)
+
+
+def rival_step(case: Case, form: str, mode: str, is_compiled: bool = False) -> Step:
     layer = rivals.EAGER[case.operator][form]
-    if compiled:
-        layer = torch.compile(layer, fullgraph=True, dynamic=False)
-    return make_step(case, layer, mode, case.operator == "cross_net" and form != "rewrite")
+    split_layers = case.operator == "cross_net" and form != "rewrite"
+    return make_step(case, compiled(layer) if is_compiled else layer, mode, split_layers)
 
 
 def time_in_turns(

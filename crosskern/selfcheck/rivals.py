@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import dropout, linear, pad
 
 from crosskern.selfcheck.cases import Layer
 
 
-def cross(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return x0 * (x @ weight).unsqueeze(1) + bias + x
+def cross(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: bool = True) -> Tensor:
+    out = x0 * (x @ weight).unsqueeze(1) + bias
+    return out + x if residual else out
 
 
 def cross_addcmul(x0: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -47,15 +48,28 @@ def _pair_indices(fields: int, device: torch.device) -> tuple[Tensor, ...]:
     return torch.triu_indices(fields, fields, 1, device=device).unbind()
 
 
-def afm_gather(embeddings: Tensor, weight: Tensor, bias: Tensor, score: Tensor) -> Tensor:
+def afm_gather(
+    embeddings: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    score: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_attention: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     fields, device = embeddings.shape[1], embeddings.device
     if torch.compiler.is_compiling():
         first, second = torch.triu_indices(fields, fields, 1, device=device).unbind()
     else:
         first, second = _pair_indices(fields, device)
     pairs = embeddings[:, first] * embeddings[:, second]
-    attention = (linear(pairs, weight, bias).relu() @ score).softmax(1)
-    return (attention.unsqueeze(2) * pairs).sum(1)
+    scores = linear(pairs, weight, bias).relu() @ score
+    if mask is not None:
+        scores = scores.where(mask[:, first] & mask[:, second], torch.finfo(scores.dtype).min)
+    attention = scores.softmax(1)
+    kept = dropout(attention, dropout_p) if dropout_p else attention
+    pooled = (kept.unsqueeze(2) * pairs).sum(1)
+    return (pooled, attention) if return_attention else pooled
 
 
 def afm_slices(embeddings: Tensor, weight: Tensor, bias: Tensor, score: Tensor) -> Tensor:
@@ -65,7 +79,9 @@ def afm_slices(embeddings: Tensor, weight: Tensor, bias: Tensor, score: Tensor) 
     return torch.bmm(attention.unsqueeze(1), pairs).squeeze(1)
 
 
-def fm_square_of_sum(embeddings: Tensor) -> Tensor:
+def fm_square_of_sum(embeddings: Tensor, mask: Tensor | None = None) -> Tensor:
+    if mask is not None:
+        embeddings = embeddings * mask.unsqueeze(2)
     return 0.5 * (embeddings.sum(1).square() - embeddings.square().sum(1))
 
 

@@ -19,9 +19,8 @@ from crosskern.triton_kernels.fm_pool import checked_fields
 from crosskern.triton_kernels.launch import Arguments, ceil_div, power_of_two
 
 PLANE_UNITS = tl.constexpr(_operators.UNITS_PER_PLANE)
-# Operands are computed, not loaded, so there is nothing to pipeline. With no register limit given,
-# ptxas trades a small spill for occupancy.
-COMPILER_OPTIONS = {"num_stages": 1, "maxnreg": 255}
+# Operands are computed, not loaded, so there is nothing to pipeline.
+COMPILER_OPTIONS = {"num_stages": 1}
 _DISCARDED_BITS = tl.constexpr(32 - _dropout.DRAW_BITS)
 
 

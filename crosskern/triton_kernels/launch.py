@@ -35,7 +35,8 @@ def processors(device: torch.device) -> int:
 def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, **constants: Any) -> None:
     """On the device of `like` and its current stream. Only a grid's first axis passes 65,535."""
     with torch.cuda.device(like.get_device()):
-        kernel[(programs,)](*arguments, **constants)
+        # With no register limit given, ptxas trades a small spill for occupancy.
+        kernel[(programs,)](*arguments, **constants, maxnreg=255)
 
 
 def zeroed(*results: Tensor | None) -> tuple[Any, ...]:

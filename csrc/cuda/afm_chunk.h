@@ -7,10 +7,6 @@
 
 namespace crosskern::cuda {
 
-// A thread multiplies this many pairs by each weight that it loads. More would spill registers.
-template <class A>
-constexpr int kThreadPairs = sizeof(A) == 4 ? 3 : 2;
-
 // A slot is one field of one row of the chunk.
 struct alignas(4) Slots {
   uint16_t first, second;

@@ -5,6 +5,10 @@
 namespace crosskern::cuda {
 namespace {
 
+// A thread multiplies this many pairs by each weight that it loads. More would spill registers.
+template <class A>
+constexpr int kThreadPairs = sizeof(A) == 4 ? 3 : 2;
+
 // A thread sums G for this many units and a quad of K.
 template <class A>
 constexpr int kThreadUnits = 32 / sizeof(A);

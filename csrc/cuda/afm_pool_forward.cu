@@ -6,6 +6,10 @@
 namespace crosskern::cuda {
 namespace {
 
+// A thread multiplies this many pairs by each weight that it loads. More would spill registers.
+template <class A>
+constexpr int kThreadPairs = sizeof(A) == 4 ? 4 : 2;
+
 template <class A>
 struct ForwardShape : ChunkShape<A> {
   ForwardShape(const AfmInputs& p, Plan& plan) : ChunkShape<A>(p, 3072, plan) {
@@ -121,7 +125,7 @@ DEVICE void pool(const AfmForward& p, const ForwardShape<A>& shape, const Chunk<
 }
 
 template <class T>
-KERNEL(sizeof(T) == 8 ? 1 : 2)
+KERNEL(1)
 void forward(Workspace workspace, AfmForward p, ForwardShape<Wide<T>> shape,
              Staged<AfmWeights<T>> staged) {
   using A = Wide<T>;

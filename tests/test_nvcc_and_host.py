@@ -41,6 +41,7 @@ def test_every_kernel_compiles_with_no_warning_spill_or_atomic(capability, tmp_p
 
 
 @needs_nvcc
+@pytest.mark.skipif(os.getenv("CROSSKERN_CUDA") == "0", reason="CROSSKERN_CUDA is 0")
 def test_the_install_built_the_library():
     assert (native.ROOT / "crosskern/_cuda.abi3.so").exists()
 
@@ -80,8 +81,9 @@ def test_the_shared_suite_passes_on_the_host(suite):
 def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
     source = (native.CSRC / "cuda/cross_net.cu").read_text()
     assert source.count(right) == 1
-    (tmp_path / "cross_net.cu").write_text(source.replace(right, wrong))
-    library = cuda_on_host.build(cross_net=tmp_path / "cross_net.cu")
+    planted = tmp_path / "cross_net.cu"
+    planted.write_text(source.replace(right, wrong))
+    library = cuda_on_host.build(cross_net=planted)
     run = on_host(library, QUICK_SUITE[0], "-k", "cuda-cpu and chosen and cross_net and float32")
     assert run.returncode != 0
     assert symptom in run.stdout + run.stderr
