@@ -10,7 +10,8 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-input
 STAMPS := build/stamps/$(shell $(PYTHON) -c "import sys, zlib; print(zlib.crc32(sys.prefix.encode()))")
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo install test-tools test test-full test-sanitized lint format bench sweep scaling paper gpu-check
+.PHONY: demo install test-tools test test-full stress test-installs sanitized-build lint format
+.PHONY: bench sweep scaling paper gpu-check
 
 demo: install
 	$(PY) -m crosskern
@@ -19,20 +20,30 @@ install: $(STAMPS)/built
 
 test-tools: install $(STAMPS)/extra-test build/libraries/installed
 
-test: test-tools
-	$(PY) -m pytest $(ARGS)
+# Test processes share the cores, so their idle threads must not spin.
+test test-full stress: export OMP_WAIT_POLICY = PASSIVE
+PYTEST := -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadgroup
+SANITIZED_PYTEST := $(PY) -m tests.native $(PY) -P $(PYTEST) --capture=sys -k cpp \
+	-o pythonpath=build/sanitized/lib --import-mode=append
 
-test-full: test-tools
-	$(PY) -m pytest --slow
-	$(MAKE) test-sanitized
+# The random cases' first block runs here under the sanitizers, and the rest in `make stress`.
+test: test-tools sanitized-build
+	$(PY) $(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(SANITIZED_PYTEST) tests/test_stress.py)
 
-# Linux and GCC. Python is not built with the sanitizer, so its runtime has to be preloaded.
-test-sanitized: test-tools
+test-full: test-tools stress
+	$(PY) $(PYTEST) --slow --ignore=tests/test_stress.py --ignore=tests/test_other_processors.py
+
+stress: test-tools sanitized-build
+	$(SANITIZED_PYTEST) --all --ignore=tests/test_installs.py
+	$(PY) $(PYTEST) --slow tests/test_stress.py tests/test_other_processors.py
+
+test-installs: test-tools
+	$(PY) -m pytest --all tests/test_installs.py $(ARGS)
+
+sanitized-build: $(STAMPS)/tools
 	CROSSKERN_CUDA=0 CROSSKERN_SANITIZE=address,undefined $(PY) setup.py --quiet build \
 		--build-base build/sanitized --build-lib build/sanitized/lib
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=1073741824 \
-		$(PY) -P -m pytest --capture=sys -o pythonpath=build/sanitized/lib --import-mode=append -k cpp
 
 lint: install $(STAMPS)/extra-test $(STAMPS)/extra-lint
 	$(PY) -m ruff check .

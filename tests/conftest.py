@@ -28,6 +28,7 @@ def pytest_report_header():
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
+    parser.addoption("--all", action="store_true", help="run the tests marked on_request too")
 
 
 def _is_slow(item):
@@ -38,9 +39,13 @@ def _is_slow(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
-        items[:] = [item for item in items if not _is_slow(item)]
+    def is_wanted(item):
+        if item.get_closest_marker("on_request"):
+            return config.getoption("--all")
+        return config.getoption("--slow") or not _is_slow(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

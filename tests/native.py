@@ -1,8 +1,12 @@
-"""Compiles the C++ test aids, keeping what has not changed in `build/tests`."""
+"""Compiles the C++ test aids, keeping what has not changed in `build/tests`.
+
+`python -m tests.native COMMAND...` runs a command that loads a sanitized library.
+"""
 
 import hashlib
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,3 +53,7 @@ def sanitizer_environment():
         "malloc_fill_byte=255:max_malloc_fill_size=1073741824:malloc_context_size=0"
     )
     return os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
+
+
+if __name__ == "__main__":
+    os.execvpe(sys.argv[1], sys.argv[1:], sanitizer_environment())

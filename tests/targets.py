@@ -1,5 +1,6 @@
 """The back ends under test. One that joins KERNELS inherits the whole suite."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -65,6 +66,16 @@ REFERENCE = Target("reference")
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def noting(text):
+    """Says which case of a loop failed."""
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(text)
+        raise
 
 
 class KernelCalls(TorchDispatchMode):

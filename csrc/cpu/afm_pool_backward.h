@@ -118,12 +118,15 @@ class AfmBackwardKernel {
     for (int64_t t = 0; t < units_; ++t) {
       for_each_vector<A>(0, p_.width, [&](int64_t k, auto extent) INLINE_LAMBDA {
         store(scaled_weights_[k / W] + t * W,
-              t < p_.units ? vectors_[0][t] * load(weight(t) + k, extent) : Vec<A>{});
+              t < p_.units ? without_tiny(vectors_[0][t] * weight(t, k, extent)) : Vec<A>{});
       });
     }
   }
 
-  INLINE const T* weight(int64_t t) const { return typed<T>(Rows{p_.weight, p_.width})[t]; }
+  template <class Extent>
+  INLINE Vec<A> weight(int64_t t, int64_t k, Extent extent) const {
+    return without_tiny(load(typed<T>(Rows{p_.weight, p_.width})[t] + k, extent));
+  }
 
   void run_chunk(const Workspace& work, int64_t first_row, int64_t rows) const {
     const int64_t fields = p_.fields, width = p_.width, pairs = shape_.pairs;
@@ -193,7 +196,7 @@ class AfmBackwardKernel {
       for_each_vector<A>(0, width, [&](int64_t k, auto extent) INLINE_LAMBDA {
         Doubles G;
         std::memcpy(&G, totals + k * units_ + t * W, sizeof(G));
-        dots += G * __builtin_convertvector(load(weight(t) + k, extent), Doubles);
+        dots += G * __builtin_convertvector(weight(t, k, extent), Doubles);
         store(typed<T>(p_.grad_weight, width)[t] + k,
               __builtin_convertvector(G * double(score[t]), Vec<A>), extent);
       });

@@ -45,6 +45,7 @@ class AttentionNetwork {
       if (units == 0) continue;
       if (p.bias) convert(panel[width_], static_cast<const T*>(p.bias) + t, units);
       convert(panel[width_ + 1], static_cast<const T*>(p.score) + t, units);
+      drop_tiny_weights(panel);
     }
     if (!is_narrow()) return;
     const Strided<A> panel{panels_.data(), kPanelUnits};
@@ -74,6 +75,21 @@ class AttentionNetwork {
 
  private:
   static constexpr int kTallestTile = 12;
+
+  // Which pairs turn a unit on decides its gradient, however small the unit. So one that is tiny
+  // throughout is first scaled up, and its score down, by a power of two.
+  INLINE void drop_tiny_weights(Strided<A> panel) const {
+    constexpr A kLift = 0x1p64;
+    IntVec<A> is_tiny = IntVec<A>{} - 1;
+    for (int64_t k = 0; k <= width_; ++k) {
+      is_tiny &= is_smaller_than(load(panel[k]), std::numeric_limits<A>::min() * kLift);
+    }
+    for (int64_t k = 0; k <= width_ + 1; ++k) {
+      const Vec<A> value = load(panel[k]);
+      const Vec<A> lifted = (is_tiny ? value : Vec<A>{}) * (k <= width_ ? kLift : 1 / kLift);
+      store(panel[k], without_tiny(is_tiny ? lifted : value));
+    }
+  }
 
   // Units that fill only half a vector take two values of k in a step, in alternate lanes.
   bool is_narrow() const { return sizeof(A) == 4 && units_ <= W / 2; }

@@ -47,7 +47,7 @@ class CrossNetWeights {
       q_[l] = row_dots<1>(rows_.from(layers_), rows_.from(l), rows_.stride())[0];
       const T* bias = static_cast<const T*>(p.bias) + l * p.width;
       for_each_vector<A>(0, p.width, [=](int64_t d, auto extent) INLINE_LAMBDA {
-        store(c + d, load(c + d) + load(bias + d, extent));
+        store(c + d, load(c + d) + without_tiny(load(bias + d, extent)));
       });
     }
   }
@@ -276,7 +276,7 @@ class CrossNetBackwardKernel {
       Vec<A> c = {}, db = load(sums[layers] + d);
       for (int64_t l = 0; l < layers; ++l) {
         store(grad_weight[l] + d, load(sums[l] + d) + load(dq[l]) * c, extent);
-        c += load(bias[l] + d, extent);
+        c += without_tiny(load(bias[l] + d, extent));
       }
       for (int64_t l = layers - 1; l >= 0; --l) {
         store(grad_bias[l] + d, db, extent);

@@ -20,7 +20,7 @@ class Buffer {
   int64_t size_;
 };
 
-// Rows padded with zeros to whole vectors.
+// Rows of weights, padded with zeros to whole vectors.
 template <class A>
 class Padded {
  public:
@@ -38,7 +38,7 @@ class Padded {
       const T* from = static_cast<const T*>(source) + row * width_;
       A* to = (*this)[first + row];
       for_each_vector<A>(0, width_, [=](int64_t i, auto extent) INLINE_LAMBDA {
-        store(to + i, load(from + i, extent));
+        store(to + i, without_tiny(load(from + i, extent)));
       });
     }
   }

@@ -74,6 +74,21 @@ INLINE V max(V a, V b) {
   return a > b ? a : b;
 }
 
+// Compares bits, which costs nothing extra for a denormal. NaN is not below any bound.
+template <class V>
+INLINE IntVec<Element<V>> is_smaller_than(V v, Element<V> bound) {
+  using Bits = IntVec<Element<V>>;
+  return ((Bits)v & std::numeric_limits<Element<Bits>>::max()) < (Bits)splat(bound);
+}
+
+// Weight decay leaves denormals, and Intel's cores take over 100 cycles to multiply one or to
+// produce one. So the kernels' copies of the weights drop what is within 2^16 of that range.
+template <class V>
+INLINE V without_tiny(V weights) {
+  using A = Element<V>;
+  return is_smaller_than(weights, std::numeric_limits<A>::min() * A(1 << 16)) ? V{} : weights;
+}
+
 // Bit i says that lane i is above zero.
 template <class V>
 INLINE uint32_t positive_bits(V v) {
