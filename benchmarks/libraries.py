@@ -78,7 +78,7 @@ def whole_model(
     if library == "deepctr":
         feature = load("deepctr_torch.inputs.SparseFeat")
         columns = [feature(name, VOCABULARY, width) for name in _names(fields)]
-        settings = {
+        settings: Any = {
             "DCN": {"cross_num": size, "dnn_hidden_units": hidden, "dnn_dropout": dropout},
             "AFM": {"attention_factor": size, "afm_dropout": dropout},
         }[kind]

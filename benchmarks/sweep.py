@@ -61,7 +61,8 @@ def _module_step(case: Case, mode: str) -> Step:
     module: nn.Module = crosskern.FMPool()
     if weight is not None:
         if case.operator == "afm_pool":
-            module = crosskern.AFMPool(*weight.shape[::-1], options.pop("dropout_p", 0.0))
+            units, width = weight.shape
+            module = crosskern.AFMPool(width, units, options.pop("dropout_p", 0.0))
         elif case.operator == "cross_net":
             module = crosskern.CrossNet(*weight.shape[::-1])
         else:

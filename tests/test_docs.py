@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import libraries
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
@@ -13,7 +15,8 @@ BLOCKS = [
 
 
 @pytest.mark.parametrize("code", BLOCKS)
-def test_code_runs_and_checks_itself(code):
+def test_code_runs_and_checks_itself(code, monkeypatch):
+    monkeypatch.syspath_prepend(libraries.FOLDER)
     assert "assert " in code
     exec(code, {})
 

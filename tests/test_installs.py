@@ -76,7 +76,9 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sdist(source):
-    run(sys.executable, "-c", "import setuptools.build_meta as m; m.build_sdist('dist')", cwd=source)
+    run(
+        sys.executable, "-c", "import setuptools.build_meta as m; m.build_sdist('dist')", cwd=source
+    )
     return next(source.glob("dist/*.tar.gz"))
 
 

@@ -71,7 +71,7 @@ def read_folder(folder: Path) -> Data:
         raise DataError(f"no row of {paths[0]} has two features, so there is no pair to learn from")
     if len(parsed[0][0]) < 2:
         raise DataError(f"{paths[0]} has one row, and training needs more")
-    return Data(*(_padded(*arrays, fields) for arrays in parsed))
+    return Data(*(_padded(fields, *arrays) for arrays in parsed))
 
 
 def _find(split: str, files: list[Path], folder: Path) -> Path:
@@ -138,7 +138,7 @@ def _number(name: str, word: str) -> float:
 
 
 def _padded(
-    lengths: np.ndarray, labels: np.ndarray, ids: np.ndarray, values: np.ndarray, fields: int
+    fields: int, lengths: np.ndarray, labels: np.ndarray, ids: np.ndarray, values: np.ndarray
 ) -> Rows:
     present = torch.arange(fields) < torch.from_numpy(lengths)[:, None]
     all_ids, all_values = (

@@ -9,7 +9,6 @@ class Run:
     model: str
     epochs: int
     learning_rate: float
-    decay: float = 1.0  # of the learning rate, after each epoch
     dropout: float = 0.0
     attention_dim: int = 0
     l2: float = 0.0  # the paper's λ

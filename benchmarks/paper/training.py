@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from benchmarks.paper.libfm import Data, Rows
 from benchmarks.paper.recipes import Run
 
 _EVALUATED_TRAINING_ROWS = 10_000
+_AVERAGED_STEPS = 32  # in each epoch
 
 
 def rmse(model: nn.Module, rows: Rows, limits: tuple[float, float]) -> float:
@@ -40,11 +42,13 @@ def train_epoch(
     rows: Rows,
     batch_size: int,
     advance: Callable[[int], object],
-) -> None:
-    model.train()
+) -> nn.Module:
+    """Returns a copy with the epoch's mean weights, which evens out the last steps' noise."""
+    mean = AveragedModel(model.train(), use_buffers=True)
     order = torch.randperm(len(rows.labels))
     # Even sizes, since batch norm refuses a last batch of one row.
-    for batch in order.tensor_split(math.ceil(len(order) / batch_size)):
+    batches = order.tensor_split(math.ceil(len(order) / batch_size))
+    for step, batch in enumerate(batches, 1):
         ids, values, labels = rows.take(batch)
         loss = (model(ids, values) - labels).square().sum()
         if run.l2:
@@ -53,27 +57,28 @@ def train_epoch(
         (loss / 2).backward()
         optimiser.step()
         advance(len(batch))
+        if step % math.ceil(len(batches) / _AVERAGED_STEPS) == 0:
+            mean.update_parameters(model)
+    return mean.module
 
 
 def train(
     model: nn.Module, run: Run, data: Data, batch_size: int, advance: Callable[[int], object]
 ) -> dict[str, Any]:
-    """Leaves the model at its best epoch, which alone meets the test split. Epoch 0 is the start."""
+    """Leaves the model at its best epoch, which alone meets the test split."""
     limits = data.train.labels.min().item(), data.train.labels.max().item()
     sample = data.train.take(torch.randperm(len(data.train.labels))[:_EVALUATED_TRAINING_ROWS])
     optimiser = make_optimiser(model, run)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimiser, run.decay)
     training: list[float] = []
     validation: list[float] = []
-    best = 0
+    best, judged = 0, model
     for epoch in range(run.epochs + 1):
         if epoch:
-            train_epoch(model, optimiser, run, data.train, batch_size, advance)
-            schedule.step()
-        training.append(rmse(model, sample, limits))
-        validation.append(rmse(model, data.validation, limits))
+            judged = train_epoch(model, optimiser, run, data.train, batch_size, advance)
+        training.append(rmse(judged, sample, limits))
+        validation.append(rmse(judged, data.validation, limits))
         if epoch == 0 or validation[epoch] < validation[best]:
-            best, state = epoch, copy.deepcopy(model.state_dict())
+            best, state = epoch, copy.deepcopy(judged.state_dict())
     model.load_state_dict(state)
     return {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),

@@ -168,7 +168,7 @@ class AFM(Linear):
             raise ValueError(f"num_fields must be at least 2, but is {num_fields}")
         table = fm.embedding.weight
         like_fm = {"backend": fm.pool.backend, "sparse": fm.embedding.sparse}
-        options = like_fm | {"device": table.device, "dtype": table.dtype} | options
+        options = {**like_fm, "device": table.device, "dtype": table.dtype, **options}
         afm = cls(fm.embedding.num_embeddings, fm.embedding.embedding_dim, attention_dim, **options)
         with torch.no_grad():
             gain, shift = _as_affine(fm.norm, table)

@@ -40,7 +40,7 @@ def accelerate(model: Model, *, backend: str = "auto") -> Model:
             logger.info("left %s: %s", label, reason)
             left.append(f"\n  left {label}: {reason}")
         elif libraries.find(type(layer)):
-            layer.__class__ = classes.switched_class(type(layer), backend)
+            layer.__class__ = classes.switched_class(layer.__class__, backend)
             logger.info("switched %s", label)
             any_switched = True
     if not any_switched:

@@ -26,7 +26,7 @@ class Switched(nn.Module):
         return restore, (self.original_class, self.crosskern_backend), state
 
 
-def restore(original: type[nn.Module], backend: str) -> nn.Module:
+def restore(original: Any, backend: str) -> nn.Module:
     """Users' pickles name this function, so it must keep its place and its arguments."""
     return object.__new__(switched_class(original, backend))
 
