@@ -165,7 +165,7 @@ def main() -> None:
         generator = random.Random(f"{options.seed} {interface}")
         count = math.ceil(options.calls / 8) if interface == "compile" else options.calls
         calls += [draw_call(interface, generator, threads) for _ in range(count)]
-    times = [(call, *time_call(call)) for call in tqdm(calls, unit="call", leave=False)]
+    times = [(call, *time_call(call)) for call in tqdm(calls, unit="call", disable=None)]
     machine = f"{cpuinfo.get_cpu_info().get('brand_raw')}, torch {torch.__version__}"
     text = f"# Sweep\n\nSeed {options.seed}; {machine}. `2t` is two threads.\n\n{summary(times)}"
     options.out.parent.mkdir(parents=True, exist_ok=True)

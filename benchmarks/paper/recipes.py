@@ -28,7 +28,7 @@ class Recipe:
     paper: dict[str, tuple[float, str]]  # test RMSE and parameters
     embed_dim: int = 256
     seeds: int = 3  # for FM and AFM
-    attention_dims: tuple[int, ...] = (1, 4, 8, 16, 32, 64, 128, 256)
+    attention_dims: tuple[int, ...] = (1, 4, 16, 32, 64, 256)
     penalties: tuple[float, ...] = (0, 0.5, 2, 16, 64)
 
     def run_of(self, model: str) -> Run:
@@ -41,21 +41,21 @@ class Recipe:
         return dataclasses.replace(self, runs=tuple(map(short, self.runs)), curve=short(self.curve))
 
 
-_FRAPPE_AFM = Run("AFM", 12, 0.015, dropout=0.2, attention_dim=256, l2=16, scale=0.4)
+_FRAPPE_AFM = Run("AFM", 13, 0.015, dropout=0.2, attention_dim=256, l2=2, scale=0.4)
 FRAPPE = Recipe(
     "Frappe",
     batch_size=128,
     runs=(
         Run("linear", 10, 0.05),
-        Run("FM", 20, 0.01, dropout=0.2),
-        Run("HOFM", 12, 0.01, dropout=0.2),
+        Run("FM", 36, 0.01, dropout=0.3),
+        Run("HOFM", 16, 0.01, dropout=0.3),
         Run("Wide&Deep", 5, 0.003, dropout=0.2),
-        Run("DeepCross", 4, 0.003, dropout=0.2),
-        _FRAPPE_AFM.but(model="FM+A", epochs=4, scale=1.0),
+        Run("DeepCross", 3, 0.003, dropout=0.2),
+        _FRAPPE_AFM.but(model="FM+A", epochs=3, scale=1.0),
         _FRAPPE_AFM,
         Run("DCN", 5, 0.003, dropout=0.2),
     ),
-    curve=_FRAPPE_AFM.but(epochs=5, attention_dim=32),
+    curve=_FRAPPE_AFM.but(epochs=4, attention_dim=32),
     paper={
         "FM": (0.3385, "1.38M"),
         "HOFM": (0.3331, "2.76M"),

@@ -264,13 +264,16 @@ def afm_pool_finish(
 
 
 @functools.cache
-def _tilings(fields: int, width: int, units: int, dtype: torch.dtype) -> tuple[dict[str, Any], ...]:
+def _tilings(
+    fields: int, width: int, units: int, dtype: torch.dtype, for_weights: bool
+) -> tuple[dict[str, Any], ...]:
     # Without tensor cores a product holds far more of its operands in registers.
     pairs = afm_pairs.pair_tiling(fields, 128 // dtype.itemsize)
     scores = {**pairs, "COLUMNS": power_of_two(width, 1, 32)}
+    spills_at_32 = dtype == torch.float64 or (dtype == torch.float32 and not for_weights)
     main = {
         **pairs,
-        "UNITS": power_of_two(units, 16, 16 if dtype == torch.float64 else 32),
+        "UNITS": power_of_two(units, 16, 16 if spills_at_32 else 32),
         "COLUMNS": power_of_two(width, 16, 16 if dtype == torch.float64 else 32),
         "num_warps": 8 if dtype == torch.float64 else 4,
         **afm_pairs.COMPILER_OPTIONS,
@@ -294,7 +297,7 @@ def backward(
         return zeroed(*results)
     grad_e, *weight_grads = results
 
-    scores_tiling, tiling = _tilings(count, width, units, embeddings.dtype)
+    scores_tiling, tiling = _tilings(count, width, units, embeddings.dtype, arguments[-1])
     row_tiles = ceil_div(rows, tiling["ROWS"])
     ds = torch.empty_like(attention)
     tensors = *shared, grad_attention, ds

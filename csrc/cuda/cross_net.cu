@@ -83,7 +83,7 @@ DEVICE void finish(const CrossNetBackward& p, const A* w, const A* sums, const A
 }
 
 template <class T>
-KERNEL(2)
+KERNEL(sizeof(T) == 8 ? 1 : 2)
 void backward(Workspace workspace, CrossNetBackward p, CrossTiling<T> tiling,
               Staged<CrossWeights<T>> weights, BackwardMemory<Wide<T>> memory) {
   using A = Wide<T>;
