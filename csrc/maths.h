@@ -15,8 +15,8 @@ constexpr uint32_t pair_index(uint32_t i, uint32_t j, uint32_t fields) {
   return i * (2 * fields - i - 1) / 2 + (j - i - 1);
 }
 
-// The Cross stack's recurrences over layers (see cpu/cross_net.h), for a number or a vector of them.
-// A vector goes by reference, since its size may be past what this header is compiled for.
+// The Cross stack's recurrences over layers (see cpu/cross_net.h), for a number or a vector of
+// them. A vector goes by reference, since its size may be past what this header is compiled for.
 template <class V, class A>
 __attribute__((always_inline)) constexpr void advance_alpha(V& alpha, const V& p, A q) {
   alpha = alpha * (1 + p) + q;

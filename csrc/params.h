@@ -98,12 +98,12 @@ struct AfmBackward : AfmInputs {
   void *grad_weight, *grad_bias, *grad_score;  // all or none
 };
 
-// Matrices whose columns are dense, to be copied into contiguous ones.
-struct Transpose {
+// Matrices whose rows are not dense, to be copied into contiguous ones.
+struct DenseCopy {
   DType dtype;
   int64_t count, rows, width;
   const void* source;
-  int64_t matrix_stride, column_stride;
+  int64_t matrix_stride, row_stride, column_stride;
   void* out;
 };
 
@@ -116,7 +116,7 @@ struct Kernels {
   void (*afm_pool_backward)(const AfmBackward&);
   void (*fm_pool_forward)(const FmForward&);
   void (*fm_pool_backward)(const FmBackward&);
-  void (*transpose)(const Transpose&);  // null where torch's copy is fast enough
+  void (*dense_copy)(const DenseCopy&);  // null where torch's copy is fast enough
 };
 
 // Defined by the back end that the operators are linked with.

@@ -42,6 +42,10 @@ CASES = [
     ("afm_pool", (2, 130, 6, 3), EVERYTHING),
     ("afm_pool", (2, 4, 1100, 17), {"masked": True}),
     ("cross_net", (70, 3, 300), {}),
+    ("cross", (601, 1), {}),
+    ("cross_net", (601, 1, 3), {}),
+    ("fm_pool", (9, 53, 1), {"masked": True}),
+    ("fm_pool", (9, 14, 3), {}),
 ]
 
 EMPTY = [

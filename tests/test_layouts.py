@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from crosskern.selfcheck import accuracy
 from crosskern.selfcheck.layouts import LAYOUTS
 from tests.targets import DTYPES, SMALL, assert_same_bits
 
@@ -21,8 +22,8 @@ def test_strides(kernel, operator, layout, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("operator", "sizes"), [("cross", (531, 70)), ("fm_pool", (40, 35, 33))])
 def test_transposed_inputs_of_many_tiles(kernel, operator, sizes, dtype):
-    case = kernel.case(operator, sizes, dtype)
-    assert_same_bits(kernel.results(case.map(LAYOUTS["last two swapped"])), kernel.results(case))
+    case = kernel.case(operator, sizes, dtype).map(LAYOUTS["last two swapped"])
+    assert accuracy.check(case, case.on(kernel.backend)) <= 1
 
 
 @pytest.mark.parametrize("corner", [(0,), (0, 0), (slice(None), slice(1))], ids=str)

@@ -12,6 +12,12 @@ struct Part {
   int count;
 };
 
+template <class A, class Extent>
+INLINE int lane_count(Extent extent) {
+  if constexpr (std::is_same_v<Extent, Whole>) return kLanes<A>;
+  else return extent.count;
+}
+
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vec<Wide<T>>>;
 
@@ -140,6 +146,15 @@ struct Strided {
     return shifted;
   }
 };
+
+// A lane from each row of an array that is one number wide.
+template <class T, class Extent>
+INLINE Vec<Wide<T>> load_column(Strided<const T> rows, Extent extent) {
+  if (rows.stride == 1) return load(rows.data, extent);
+  T values[kLanes<Wide<T>>];
+  for (int lane = 0; lane < lane_count<Wide<T>>(extent); ++lane) values[lane] = *rows[lane];
+  return load(values, extent);
+}
 
 // Asks for N vectors. It cannot fault, so it may look past the last row.
 template <int N = 1, class T>

@@ -169,16 +169,17 @@ class AfmBackwardKernel {
       A* grad_e = p_.grad_embeddings ? work.grad_e[slice] : nullptr;
       if (grad_e) std::fill_n(grad_e, rows * p_.fields * W, A{});
       for (int64_t t = 0; t < units_; t += kPassUnits) {
-        const TablePass<A> pass{rows,
-                                p_.fields,
-                                work.e[slice],
-                                t == 0 ? work.grad[slice] : nullptr,
-                                grad_e,
-                                pooling_weights,
-                                work.ds.data(),
-                                bits.from(t / kUnitsPerPlane),
-                                {grad_e ? scaled_weights_[slice] + t * W : nullptr, W},
-                                {p_.grad_weight ? &work.sums[(slice * units_ + t) * W] : nullptr, W}};
+        const TablePass<A> pass{
+            rows,
+            p_.fields,
+            work.e[slice],
+            t == 0 ? work.grad[slice] : nullptr,
+            grad_e,
+            pooling_weights,
+            work.ds.data(),
+            bits.from(t / kUnitsPerPlane),
+            {grad_e ? scaled_weights_[slice] + t * W : nullptr, W},
+            {p_.grad_weight ? &work.sums[(slice * units_ + t) * W] : nullptr, W}};
         run_table_pass(pass, units_ - t);
       }
     }

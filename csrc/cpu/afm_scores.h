@@ -6,7 +6,7 @@
 #pragma once
 
 #include "afm_chunk.h"
-#include "transpose.h"
+#include "dense_copy.h"
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
@@ -33,10 +33,13 @@ class AttentionNetwork {
       const Strided<A> panel{&panels_[t / kPanelUnits * panel_size_ + t % kPanelUnits],
                              kPanelUnits};
       const int64_t units = std::clamp<int64_t>(p.units - t, 0, W);
+      IntVec<A> tiny_bits = {};
+      const auto note = [&](Vec<A> v) INLINE_LAMBDA { tiny_bits |= is_tiny(v) & (IntVec<A>)v; };
       for_each_vector<A>(0, width_, [&](int64_t k, auto extent) INLINE_LAMBDA {
         Vec<A> block[W];
         load_transposed(weight.corner(t, k), units, extent, block);
         UNROLL for (int i = 0; i < W; ++i) {
+          note(block[i]);
           if (k + i < width_) store(panel[k + i], block[i]);
         }
       });
@@ -45,7 +48,9 @@ class AttentionNetwork {
       if (units == 0) continue;
       if (p.bias) convert(panel[width_], static_cast<const T*>(p.bias) + t, units);
       convert(panel[width_ + 1], static_cast<const T*>(p.score) + t, units);
-      drop_tiny_weights(panel);
+      note(load(panel[width_]));
+      note(load(panel[width_ + 1]));
+      if (positive_bits(tiny_bits ? splat(A{1}) : Vec<A>{})) drop_tiny_weights(panel);
     }
     if (!is_narrow()) return;
     const Strided<A> panel{panels_.data(), kPanelUnits};
@@ -76,18 +81,21 @@ class AttentionNetwork {
  private:
   static constexpr int kTallestTile = 12;
 
+  static constexpr A kLift = 0x1p64;
+
+  static INLINE IntVec<A> is_tiny(Vec<A> weights) {
+    return is_smaller_than(weights, std::numeric_limits<A>::min() * kLift);
+  }
+
   // Which pairs turn a unit on decides its gradient, however small the unit. So one that is tiny
   // throughout is first scaled up, and its score down, by a power of two.
   INLINE void drop_tiny_weights(Strided<A> panel) const {
-    constexpr A kLift = 0x1p64;
-    IntVec<A> is_tiny = IntVec<A>{} - 1;
-    for (int64_t k = 0; k <= width_; ++k) {
-      is_tiny &= is_smaller_than(load(panel[k]), std::numeric_limits<A>::min() * kLift);
-    }
+    IntVec<A> is_lifted = IntVec<A>{} - 1;
+    for (int64_t k = 0; k <= width_; ++k) is_lifted &= is_tiny(load(panel[k]));
     for (int64_t k = 0; k <= width_ + 1; ++k) {
       const Vec<A> value = load(panel[k]);
-      const Vec<A> lifted = (is_tiny ? value : Vec<A>{}) * (k <= width_ ? kLift : 1 / kLift);
-      store(panel[k], without_tiny(is_tiny ? lifted : value));
+      const Vec<A> lifted = (is_lifted ? value : Vec<A>{}) * (k <= width_ ? kLift : 1 / kLift);
+      store(panel[k], without_tiny(is_lifted ? lifted : value));
     }
   }
 

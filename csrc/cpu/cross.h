@@ -31,12 +31,24 @@ class CrossForwardKernel {
   void run() const {
     Tasks(p_.rows, 6 * ceil_div(p_.width, kLanes<A>) + 8)
         .run([&](int64_t, int64_t begin, int64_t end) {
+          if (p_.width == 1) return one_column(begin, end);
           for_each_cross_tile<A>(p_.width, begin, end,
                                  [&](auto rows, int64_t row) { tile<rows()>(row); });
         });
   }
 
  private:
+  // With D = 1 the lanes run across rows.
+  void one_column(int64_t begin, int64_t end) const {
+    const auto x0 = typed<T>(p_.x0), x = typed<T>(p_.x);
+    for_each_vector<A>(begin, end, [&](int64_t row, auto extent) INLINE_LAMBDA {
+      const Vec<A> own = load_column(x.from(row), extent);
+      Vec<A> value = own * *weights_[0] * load_column(x0.from(row), extent) + *weights_[1];
+      if (p_.residual) value += own;
+      store(typed<T>(p_.out, 1)[row], value, extent);
+    });
+  }
+
   template <int R>
   INLINE void tile(int64_t row) const {
     const auto x0 = typed<T>(p_.x0).from(row), x = typed<T>(p_.x).from(row);
@@ -74,6 +86,7 @@ class CrossBackwardKernel {
         tasks.make<BlockedSums<A>>(p_.grad_weight ? 2 * stride : 0, tasks.rows_per_task());
     tasks.run([&](int64_t task, int64_t begin, int64_t end) {
       sums[task].sum(begin, end, [&](int64_t first, int64_t last) {
+        if (p_.width == 1) return one_column(first, last, sums[task].block());
         for_each_cross_tile<A>(p_.width, first, last, [&](auto rows, int64_t row) {
           tile<rows()>(row, sums[task].block());
         });
@@ -86,6 +99,25 @@ class CrossBackwardKernel {
   }
 
  private:
+  void one_column(int64_t begin, int64_t end, A* sums) const {
+    const A weight = *weight_[0];
+    Vec<A> dw = {}, db = {};
+    for_each_vector<A>(begin, end, [&](int64_t row, auto extent) INLINE_LAMBDA {
+      const Vec<A> g = load_column(typed<T>(p_.grad).from(row), extent);
+      const Vec<A> x = load_column(typed<T>(p_.x).from(row), extent);
+      const Vec<A> ds = g * load_column(typed<T>(p_.x0).from(row), extent);
+      if (p_.grad_x0) store(typed<T>(p_.grad_x0, 1)[row], x * weight * g, extent);
+      if (p_.grad_x) {
+        store(typed<T>(p_.grad_x, 1)[row], ds * weight + (p_.residual ? g : Vec<A>{}), extent);
+      }
+      dw += ds * x;
+      db += g;
+    });
+    if (!sums) return;
+    sums[0] += sum_across(dw)[0];
+    sums[weight_.stride()] += sum_across(db)[0];
+  }
+
   template <int R>
   INLINE void tile(int64_t row, A* sums) const {
     const int64_t width = p_.width, stride = weight_.stride();

@@ -74,6 +74,7 @@ class CrossNetForwardKernel {
   void run() const {
     const int64_t row_cost = (p_.layers + 4) * (ceil_div(p_.width, kLanes<A>) + 3);
     Tasks(p_.rows, row_cost).run([&](int64_t, int64_t begin, int64_t end) {
+      if (p_.width == 1) return one_column(begin, end);
       strips_.each(begin, end, [&](int64_t first, int64_t rows) {
         A alpha[Strips<T>::kMostRows];
         std::fill(std::begin(alpha), std::end(alpha), A{1});
@@ -87,6 +88,20 @@ class CrossNetForwardKernel {
   }
 
  private:
+  // With D = 1 the lanes run across rows.
+  void one_column(int64_t begin, int64_t end) const {
+    for_each_vector<A>(begin, end, [&](int64_t row, auto extent) INLINE_LAMBDA {
+      const Vec<A> x0 = load_column(typed<T>(p_.x0).from(row), extent);
+      Vec<A> alpha = splat(A{1});
+      for (int64_t l = 0; l < p_.layers; ++l) {
+        const Vec<A> p = x0 * *weights_.w()[l];
+        advance_alpha(alpha, p, weights_.q()[l]);
+        if (p_.dots) store(typed<A>(p_.dots, p_.rows)[l] + row, p, extent);
+      }
+      store(typed<T>(p_.out, 1)[row], alpha * x0 + *weights_.last_c(), extent);
+    });
+  }
+
   // Takes a strip's alpha through the N layers from `layer` on.
   template <int N>
   NOINLINE void advance(int64_t first, int64_t rows, int64_t layer, A* alpha) const {
@@ -158,6 +173,7 @@ class CrossNetBackwardKernel {
       const Workspace& work = workspaces[task];
       work.sum(begin, end, [&](int64_t block_begin, int64_t block_end) {
         strips_.each(block_begin, block_end, [&](int64_t first, int64_t rows) {
+          if (p_.width == 1) return one_column(first, rows, work.factors.data(), work.block());
           find_factors(first, rows, work.factors.data(), work.block());
           if (p_.grad_x0) write_grad_x0(first, rows, work.factors.data());
           if (!p_.grad_weight) return;
@@ -175,13 +191,9 @@ class CrossNetBackwardKernel {
   }
 
  private:
-  // The recurrences, with the lanes across rows. Lanes past the last row hold delta = 0.
   NOINLINE void find_factors(int64_t first, int64_t rows, A* factors, A* sums) const {
     const int64_t layers = p_.layers, width = p_.width;
     const auto x0 = typed<T>(p_.x0).from(first), grad = typed<T>(p_.grad).from(first);
-    const auto dots = typed<A>(Rows{p_.dots, p_.rows});
-    const A* q = weights_.q();
-
     const auto upcoming = typed<T>(strips_.prefetches ? p_.grad_x0 : nullptr, width).from(first);
     A* g_sums = sums ? sums + layers * stride_ : nullptr;
 
@@ -205,18 +217,44 @@ class CrossNetBackwardKernel {
       write(last_delta + row, delta[0]);
     });
     for_each_vector<A>(0, rows, [&](int64_t row, auto extent) INLINE_LAMBDA {
-      const Strided<A> factor{factors + row, kStrip};
-      Vec<A> alpha = splat(A{1}), delta = load(last_delta + row, extent);
+      recur(first + row, extent, load(last_delta + row, extent), {factors + row, kStrip}, sums);
+    });
+  }
+
+  // The recurrences, with the lanes across rows. Lanes past the last row hold delta = 0.
+  template <class Extent>
+  INLINE void recur(int64_t row, Extent extent, Vec<A> delta, Strided<A> factor, A* sums) const {
+    const int64_t layers = p_.layers;
+    const auto dots = typed<A>(Rows{p_.dots, p_.rows});
+    const A* q = weights_.q();
+    Vec<A> alpha = splat(A{1});
+    for (int64_t l = 0; l < layers; ++l) {
+      store(factor[l], alpha);
+      advance_alpha(alpha, load(dots[l] + row, extent), q[l]);
+    }
+    store(factor[layers], alpha);
+    for (int64_t l = layers - 1; l >= 0; --l) {
+      store(factor[l], delta * load(factor[l]));
+      if (sums) store(sums + dq_offset_ + l * W, load(sums + dq_offset_ + l * W) + delta);
+      retreat_delta(delta, load(dots[l] + row, extent));
+    }
+  }
+
+  // It leaves each sum spread over the lanes.
+  void one_column(int64_t first, int64_t rows, A* factors, A* sums) const {
+    const int64_t layers = p_.layers;
+    const Strided<A> factor{factors, kStrip};
+    for_each_vector<A>(first, first + rows, [&](int64_t row, auto extent) INLINE_LAMBDA {
+      const Vec<A> g = load_column(typed<T>(p_.grad).from(row), extent);
+      const Vec<A> x0 = load_column(typed<T>(p_.x0).from(row), extent);
+      recur(row, extent, g * x0, factor, sums);
+      Vec<A> grad_x0 = load(factor[layers]) * g;
       for (int64_t l = 0; l < layers; ++l) {
-        store(factor[l], alpha);
-        advance_alpha(alpha, load(dots[l] + first + row, extent), q[l]);
+        grad_x0 += load(factor[l]) * *weights_.w()[l];
+        if (sums) store(sums + l * W, load(sums + l * W) + load(factor[l]) * x0);
       }
-      store(factor[layers], alpha);
-      for (int64_t l = layers - 1; l >= 0; --l) {
-        store(factor[l], delta * load(factor[l]));
-        if (sums) store(sums + dq_offset_ + l * W, load(sums + dq_offset_ + l * W) + delta);
-        retreat_delta(delta, load(dots[l] + first + row, extent));
-      }
+      if (sums) store(sums + layers * W, load(sums + layers * W) + g);
+      if (p_.grad_x0) store(typed<T>(p_.grad_x0, 1)[row], grad_x0, extent);
     });
   }
 
@@ -272,6 +310,7 @@ class CrossNetBackwardKernel {
     const auto grad_weight = typed<T>(p_.grad_weight, width),
                grad_bias = typed<T>(p_.grad_bias, width);
     for (int64_t l = 0; l < layers; ++l) store(dq[l], sum_across(load(dq[l])));
+    for (int64_t l = 0; width == 1 && l <= layers; ++l) store(sums[l], sum_across(load(sums[l])));
     for_each_vector<A>(0, width, [&](int64_t d, auto extent) INLINE_LAMBDA {
       Vec<A> c = {}, db = load(sums[layers] + d);
       for (int64_t l = 0; l < layers; ++l) {

@@ -5,8 +5,8 @@
 #include "afm_pool_forward.h"
 #include "cross.h"
 #include "cross_net.h"
+#include "dense_copy.h"
 #include "fm_pool.h"
-#include "transpose.h"
 
 namespace crosskern::cpu::CROSSKERN_ISA {
 
@@ -23,7 +23,7 @@ void launch(const Params& params) {
 const Kernels kKernels = {
     launch<CrossForwardKernel>,     launch<CrossBackwardKernel>, launch<CrossNetForwardKernel>,
     launch<CrossNetBackwardKernel>, launch<AfmForwardKernel>,    launch<AfmBackwardKernel>,
-    launch<FmForwardKernel>,        launch<FmBackwardKernel>,    launch<TransposeKernel>,
+    launch<FmForwardKernel>,        launch<FmBackwardKernel>,    launch<DenseCopyKernel>,
 };
 
 }  // namespace crosskern::cpu::CROSSKERN_ISA

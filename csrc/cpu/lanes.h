@@ -20,6 +20,18 @@ INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
 }
 
+// Lane i of the result is v[lanes[i]].
+template <class V>
+INLINE V permute(V v, IntVec<Element<V>> lanes) {
+#if defined(__clang__)
+  V result = {};
+  UNROLL for (int i = 0; i < kLanes<Element<V>>; ++i) result[i] = v[lanes[i]];
+  return result;
+#else
+  return __builtin_shuffle(v, lanes);
+#endif
+}
+
 // With lanes in runs of kRun: the even (or odd) runs of a and of b, in turns.
 template <int kRun, bool kOdd>
 struct Interleave {

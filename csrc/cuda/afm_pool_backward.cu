@@ -103,7 +103,8 @@ class Backward {
         Quad<A> sum = {};
         for (int k = 0; k < shape_.quads; ++k) sum += grad(row)[k] * chunk_.z(pair, k);
         A da = factor * ((sum[0] + sum[1]) + (sum[2] + sum[3]));
-        // An absent pair's attention is a constant, and the gradient of its logarithm is not finite.
+        // An absent pair's attention is a constant, and the gradient of its logarithm is not
+        // finite.
         if (p_.grad_attention && attention != 0) {
           da += static_cast<const A*>(p_.grad_attention)[begin + i];
         }

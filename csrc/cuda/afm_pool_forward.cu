@@ -82,7 +82,8 @@ DEVICE void softmax(const AfmForward& p, const ForwardShape<A>& shape, const Chu
     A top = std::numeric_limits<A>::lowest(), total = 0;
     for (int i = lane; i < shape.pairs; i += team.size) {
       A score = own[i];
-      for (int split = 1; split < shape.splits; ++split) score += own[split * rows * shape.pairs + i];
+      for (int split = 1; split < shape.splits; ++split)
+        score += own[split * rows * shape.pairs + i];
       if (p.embeddings.mask) {
         const Slots pair = chunk.slots[begin + i];
         const bool is_present = chunk.present[pair.first] && chunk.present[pair.second];

@@ -48,7 +48,8 @@ void backward(Workspace workspace, CrossBackward p, CrossTiling<T> tiling,
       held.visit([&](int64_t d, const auto& values) {
         const Quad<A> g = values[0], dx = dots[1] * w[d];
         if (p.grad_x0) store(row_of<T>(p.grad_x0, row, p.width), d, p.width, dots[0] * g);
-        if (p.grad_x) store(row_of<T>(p.grad_x, row, p.width), d, p.width, p.residual ? dx + g : dx);
+        if (p.grad_x)
+          store(row_of<T>(p.grad_x, row, p.width), d, p.width, p.residual ? dx + g : dx);
       });
     });
     __syncthreads();

@@ -1,7 +1,7 @@
 // The Cross stack in one pass. The equations are in cpu/cross_net.h.
 //
-// Backward factors delta_(l+1) as delta_L times the product of (1 + p_j) over j > l, so that a row's
-// recurrences are done before the row is read.
+// Backward factors delta_(l+1) as delta_L times the product of (1 + p_j) over j > l, so that a
+// row's recurrences are done before the row is read.
 #include "cross_rows.h"
 
 namespace crosskern::cuda {
@@ -155,13 +155,11 @@ void cross_net_backward(const CrossNetBackward& p) {
     const Gradients gradients{{p.grad_weight, p.grad_bias}, {size, size}};
     Plan plan;
     const auto weights = plan.stage(CrossWeights<T>{p.weight, p.bias, p.layers, p.width});
-    const BackwardMemory<A> memory{plan.reserve<A>(tiling.rows),
-                                   plan.reserve<A>(tiling.rows),
-                                   plan.reserve<A>(factors),
-                                   plan.reserve<A>(factors),
-                                   plan.reserve<A>(p.layers),
-                                   plan.reserve<A>(p.grad_weight ? size + p.width : 0),
-                                   plan.reserve_share<A>(gradients)};
+    const BackwardMemory<A> memory{
+        plan.reserve<A>(tiling.rows),    plan.reserve<A>(tiling.rows),
+        plan.reserve<A>(factors),        plan.reserve<A>(factors),
+        plan.reserve<A>(p.layers),       plan.reserve<A>(p.grad_weight ? size + p.width : 0),
+        plan.reserve_share<A>(gradients)};
     // A block's share is 2 L rows, so it should have more than that to sum.
     const int64_t blocks = std::min(tiling.tiles, ceil_div(p.rows, 2 * p.layers + 1));
     plan.run(backward<T>, blocks, p, tiling, weights, memory);

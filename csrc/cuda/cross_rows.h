@@ -87,8 +87,8 @@ struct CrossTiling {
   CrossTiling(int64_t batch_rows, int64_t width) {
     // Enough threads to hold a row and to read whole cache lines, and more if the card has room.
     const int64_t quads = quad_count(width), spare = processor_count() * kThreads / batch_rows;
-    team = Team::of(std::max(ceil_div(quads, kHeldQuads<T>),
-                             std::min(quads, std::max<int64_t>(8, spare))));
+    team = Team::of(
+        std::max(ceil_div(quads, kHeldQuads<T>), std::min(quads, std::max<int64_t>(8, spare))));
     const int64_t cached_rows = (16 << 10) / (width * sizeof(T));
     const int64_t even_rows = batch_rows / (2 * processor_count());
     rows = round_up(std::clamp<int64_t>(std::min(cached_rows, even_rows), 1, 64), team.per_block());

@@ -41,7 +41,8 @@ DEVICE void for_each_columns(const FmInputs& p, Body body) {
 }
 
 template <class T, int N>
-KERNEL(2) void forward(FmForward p) {
+KERNEL(2)
+void forward(FmForward p) {
   using Values = Pack<Wide<T>, N>;
   for_each_columns<T, N>(p, [&](const Columns<T, N>& own) {
     Values before = {}, sum = {};
@@ -56,7 +57,8 @@ KERNEL(2) void forward(FmForward p) {
 // A thread has no room for F sums. It keeps the total with its rounding error (Knuth's two-sum),
 // so that taking one large field away again does not cancel the rest.
 template <class T, int N>
-KERNEL(2) void backward(FmBackward p) {
+KERNEL(2)
+void backward(FmBackward p) {
   using Values = Pack<Wide<T>, N>;
   for_each_columns<T, N>(p, [&](const Columns<T, N>& own) {
     const Values g = load<N>(row_of<T>(p.grad, own.row), own.index, p.width);

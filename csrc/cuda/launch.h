@@ -36,7 +36,8 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int64_t shared_bytes,
 }
 
 template <class Weights>
-KERNEL(1) void fill_weights(Weights weights, typename Weights::Item* target) {
+KERNEL(1)
+void fill_weights(Weights weights, typename Weights::Item* target) {
   weights.fill(target, blockIdx.x, gridDim.x);
 }
 
@@ -50,7 +51,8 @@ struct Gradients {
 
 // A warp's lanes take neighbouring numbers, and the warps take the shares in turns.
 template <class T>
-KERNEL(1) void sum_shares(Workspace workspace, Region<Wide<T>> shares, int count, Gradients out) {
+KERNEL(1)
+void sum_shares(Workspace workspace, Region<Wide<T>> shares, int count, Gradients out) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   double* sums = reinterpret_cast<double*>(shared_memory);
   for_each_tile(out.size(), kWarp, [&](int64_t first, int lanes) {

@@ -103,8 +103,8 @@ bool has_no_pair(const FmInputs& in) { return in.rows == 0 || in.fields < 2; }
 
 Tensor fm_pool_forward(const Tensor& embeddings, const MaybeTensor& mask) {
   Call call("embeddings", embeddings);
-  const FmInputs in = call.fields(embeddings, mask);
-  Tensor out = call.output({in.rows, in.width});
+  const FmInputs in = call.fields(embeddings, mask, /*columns_may_be_rows=*/true);
+  Tensor out = call.output({embeddings.size(0), embeddings.size(2)});
   if (!zeroed_if(has_no_pair(in) || in.width == 0, out)) {
     kernels().fm_pool_forward({in, output_pointer(out)});
   }

@@ -125,14 +125,13 @@ const Tensor& Call::contiguous(const Tensor& tensor) {
 
 const Tensor& Call::with_dense_rows(const Tensor& tensor) {
   if (last_axis_is_dense(tensor)) return tensor;
-  if (tensor.stride(-2) != 1 || tensor.numel() == 0 || !kernels().transpose)
-    return contiguous(tensor);
+  if (tensor.numel() == 0 || !kernels().dense_copy) return contiguous(tensor);
   const int64_t rows = tensor.size(-2), width = tensor.size(-1);
   const int64_t count = tensor.numel() / (rows * width);
   const Tensor& copy = copies_.emplace_back(tensor.dim() == 2 ? output({rows, width})
                                                               : output({count, rows, width}));
-  kernels().transpose({dtype_, count, rows, width, tensor.const_data_ptr(), tensor.stride(0),
-                       tensor.stride(-1), copy.mutable_data_ptr()});
+  kernels().dense_copy({dtype_, count, rows, width, tensor.const_data_ptr(), tensor.stride(0),
+                        tensor.stride(-2), tensor.stride(-1), copy.mutable_data_ptr()});
   return copy;
 }
 
@@ -151,11 +150,17 @@ Rows Call::rows(const char* name, const Tensor& tensor, int64_t rows, int64_t wi
   return {readable.const_data_ptr(), readable.stride(0)};
 }
 
-FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mask) {
+FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mask,
+                      bool columns_may_be_rows) {
   const int64_t rows = size_of("embeddings", embeddings, 3, 0);
   const int64_t fields = embeddings.size(1), width = embeddings.size(2);
   check("embeddings", embeddings, {rows, fields, width}, stored_);
   const void* present = mask ? dense("mask", *mask, {rows, fields}, ScalarType::Bool) : nullptr;
+  if (columns_may_be_rows && !mask && embeddings.stride(1) == 1 &&
+      embeddings.stride(0) == width * embeddings.stride(2)) {
+    return {
+        dtype_, rows * width, fields, 1, {embeddings.const_data_ptr(), embeddings.stride(2), 1}};
+  }
   const Tensor& e = with_dense_rows(embeddings);
   return {dtype_,
           rows,

@@ -30,7 +30,8 @@ int64_t size_of(const char* name, const Tensor& tensor, int64_t dimensions, int6
 // Null for an output that is not wanted.
 void* output_pointer(const Tensor& tensor);
 
-// One operator call. Its first tensor sets the dtype and the device, which it makes current. It keeps alive the copies that it makes of inputs whose layout the kernels cannot read.
+// One operator call. Its first tensor sets the dtype and the device, which it makes current. It
+// keeps alive the copies that it makes of inputs whose layout the kernels cannot read.
 class Call {
  public:
   Call(const char* name, const Tensor& first);
@@ -45,7 +46,10 @@ class Call {
     return dense(name, tensor, shape, stored_);
   }
   Rows rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width);
-  FmInputs fields(const Tensor& embeddings, const std::optional<Tensor>& mask);
+  // With `columns_may_be_rows`, the transpose of a (B, K, F) tensor is read in place, as (B K, F,
+  // 1).
+  FmInputs fields(const Tensor& embeddings, const std::optional<Tensor>& mask,
+                  bool columns_may_be_rows = false);
 
   // An output that is not wanted is undefined, which Python sees as None.
   Tensor output(Shape shape, bool wanted, ScalarType dtype) const;

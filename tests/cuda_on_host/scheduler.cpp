@@ -1,8 +1,8 @@
 // Runs a grid on one host thread: block after block, with a fibre for each CUDA thread.
 //
-// Between two barriers the warps run one at a time, in a shuffled order, and so do the lanes between
-// two shuffles. Shared memory starts as NaN. A missing barrier therefore gives wrong numbers, where
-// a card might hide it.
+// Between two barriers the warps run one at a time, in a shuffled order, and so do the lanes
+// between two shuffles. Shared memory starts as NaN. A missing barrier therefore gives wrong
+// numbers, where a card might hide it.
 #include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 

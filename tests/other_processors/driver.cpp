@@ -100,6 +100,7 @@ int main(int count, char** words) {
   if (name == "cross") cross(dtype, n[0], n[1], flag);
   if (name == "cross_net") cross_net(dtype, n[0], n[1], n[2]);
   if (name == "fm_pool") fm_pool(fields(dtype, n[0], n[1], n[2], flag));
-  if (name == "afm_pool") afm_pool(fields(dtype, n[0], n[1], n[2], flag), n[3], std::atof(words[4]));
+  if (name == "afm_pool")
+    afm_pool(fields(dtype, n[0], n[1], n[2], flag), n[3], std::atof(words[4]));
   for (const auto& [data, size] : results) std::fwrite(data, stored_bytes, size, stdout);
 }

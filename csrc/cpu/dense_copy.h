@@ -1,5 +1,5 @@
-// Copies a transposed input into the layout that the kernels read, in tiles. Torch's own copy goes
-// element by element, and would take longer than the layer.
+// Copies an input into the layout that the kernels read, and a transposed one in tiles. Torch's own
+// copy goes element by element, and would take longer than the layer.
 #pragma once
 
 #include "lanes.h"
@@ -17,12 +17,12 @@ INLINE void load_transposed(Strided<const T> source, int64_t rows, Extent extent
 }
 
 template <class T>
-class TransposeKernel {
+class DenseCopyKernel {
   using A = Wide<T>;
   static constexpr int W = kLanes<A>;
 
  public:
-  explicit TransposeKernel(const Transpose& p) : p_(p) {}
+  explicit DenseCopyKernel(const DenseCopy& p) : p_(p) {}
 
   void run() const {
     const int64_t bands = ceil_div(p_.rows, W);
@@ -38,11 +38,22 @@ class TransposeKernel {
                                    p_.column_stride};
     const auto out = typed<T>(p_.out, p_.width).from(matrix * p_.rows);
     const int64_t width = p_.width, last = std::min(first + W, p_.rows);
+    if (p_.row_stride != 1) {
+      for (int64_t row = first; row < last; ++row) {
+        const Strided<const T> source{columns.data + row * p_.row_stride, columns.stride};
+        T* __restrict target = out[row];
+        _Pragma("GCC unroll 4") for (int64_t d = 0; d < width; ++d) target[d] = *source[d];
+      }
+      return;
+    }
     for_each_vector<A>(first, last, [&](int64_t, auto rows) INLINE_LAMBDA {
       for_each_vector<A>(0, width, [&](int64_t d, auto extent) INLINE_LAMBDA {
         Vec<A> block[W];
         load_transposed(columns.corner(d, first), width - d, rows, block);
         const auto target = out.corner(first, d);
+        // The hardware does not foresee reads that are a column apart.
+        const auto ahead = columns.corner(d, first + 2 * W);
+        UNROLL for (int i = 0; i < W; ++i) __builtin_prefetch(ahead[i], 0, 2);
         UNROLL for (int i = 0; i < W; ++i) {
           if (first + i < last) store(target[i], block[i], extent);
         }
@@ -50,7 +61,7 @@ class TransposeKernel {
     });
   }
 
-  const Transpose& p_;
+  const DenseCopy& p_;
 };
 
 }  // namespace crosskern::cpu::CROSSKERN_ISA
