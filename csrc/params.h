@@ -116,7 +116,10 @@ struct Kernels {
   void (*afm_pool_backward)(const AfmBackward&);
   void (*fm_pool_forward)(const FmForward&);
   void (*fm_pool_backward)(const FmBackward&);
-  void (*dense_copy)(const DenseCopy&);  // null where torch's copy is fast enough
+
+  // These may be null. The second takes dense columns, and the strides between them.
+  void (*dense_copy)(const DenseCopy&);
+  void (*cross_forward_by_columns)(const CrossForward&);
 };
 
 // Defined by the back end that the operators are linked with.

@@ -42,9 +42,11 @@ def switched_class(original: type[nn.Module], backend: str) -> type[nn.Module]:
 
     @functools.wraps(own_method)
     def method(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        inputs = [*args, *(kwargs.get(name) for name in names[len(args) :])]
+        inputs = args
+        if kwargs and kwargs.keys() == set(names[len(args) :]):
+            inputs += tuple(kwargs[name] for name in names[len(args) :])
         result = None
-        if len(args) + len(kwargs) == len(names) and all(value is not None for value in inputs):
+        if len(inputs) == len(names) == len(args) + len(kwargs):
             result = layout.run(layer, backend, *inputs)
         return own_method(layer, *args, **kwargs) if result is None else result
 

@@ -4,7 +4,7 @@ A path such as "w.*.weight" leads from the layer to a parameter, or with `*` to 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from crosskern import functional
 from crosskern._checks import is_autocasting
 
-_PLAIN_CLASSES = (nn.Linear, nn.ModuleList, nn.ParameterList)
+_LISTS = (nn.ModuleList, nn.ParameterList)
 
 
 def class_path(cls: type) -> str:
@@ -26,6 +26,18 @@ def _has_rank(tensor: Any, rank: int) -> bool:
     return not isinstance(tensor, Tensor) or tensor.dim() == rank
 
 
+def _members(module: Any, name: str, is_eager: bool) -> Iterable[Any]:
+    """`getattr` on a module takes a microsecond. Tracers rely on it, so only eager calls skip it."""
+    if name == "*":
+        held = (module._parameters or module._modules) if is_eager else {}
+        # A list's entries can be registered out of order, or not at all.
+        keys = list(map(str, range(len(module))))
+        return held.values() if list(held) == keys else module
+    if is_eager and name in module._parameters:
+        return (module._parameters[name],)
+    return (module._modules[name] if name in module._modules else getattr(module, name),)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
     method: str = "forward"  # the one to replace
@@ -34,6 +46,16 @@ class Layout:
     # Whether a layer's settings make it the function that we compute, and what it is if not.
     applies: Callable[[Any], bool] = lambda layer: True
     otherwise: str = ""
+    # Each step of the paths, once: its parent's path, its name, its path, and whether more follow.
+    _steps: list[tuple[str, str, str, bool]] = dataclasses.field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        for path in filter(None, self._paths()):
+            names = path.split(".")
+            for depth, name in enumerate(names):
+                parent, own = ".".join(names[:depth]), ".".join(names[: depth + 1])
+                if (step := (parent, name, own, own != path)) not in self._steps:
+                    self._steps.append(step)
 
     def _paths(self) -> tuple[str | None, ...]:
         return ()
@@ -44,7 +66,8 @@ class Layout:
 
     def run(self, layer: nn.Module, backend: str, *inputs: Any) -> Any:
         """Checked at each call, since a child can be pruned, hooked or replaced at any time."""
-        weights = self._weights(layer)
+        is_eager = type(inputs[0]) is Tensor and not torch.compiler.is_compiling()
+        weights = self._weights(layer, is_eager)
         if isinstance(weights, str) or not self.applies(layer):
             return None
         return self.compute(layer, backend, weights, *inputs)
@@ -62,31 +85,30 @@ class Layout:
             return "a weight is pruned, or is not a Parameter"
         return None
 
-    def _weights(self, layer: nn.Module) -> list[list[Any]] | str:
+    def _weights(self, layer: nn.Module, is_eager: bool = False) -> list[list[Any]] | str:
         """What each path leads to, or else why the children on the way cannot be skipped."""
-        found = []
-        for path in self._paths():
-            steps = path.split(".") if path else []
-            nodes: list[Any] = [layer] if steps else []
-            for depth, step in enumerate(steps):
-                child = ".".join(steps[:depth])
-                if child and not all(self._is_plain(node, child) for node in nodes):
-                    return f"{child} is hooked, pruned, parametrised or of another class"
-                if step == "*":
-                    nodes = [entry for node in nodes for entry in node]
-                else:
-                    nodes = [getattr(node, step) for node in nodes]
-            found.append(nodes)
-        return found
+        reached: dict[str, list[Any]] = {"": [layer]}
+        for parent, name, path, is_child in self._steps:
+            nodes = reached[path] = []
+            for node in reached[parent]:
+                nodes += _members(node, name, is_eager)
+            for node in nodes if is_child else ():
+                if not self._is_plain(node, path):
+                    return f"{path} is hooked, pruned, parametrised or of another class"
+        return [reached[path] if path else [] for path in self._paths()]
 
     def _is_plain(self, child: Any, path: str) -> bool:
         """Whether reading its weights is all that calling it would do."""
         cls = type(child)
-        if cls not in _PLAIN_CLASSES and (
-            class_path(getattr(cls, "original_class", cls)) not in self.children
+        if cls is nn.Linear:
+            # DataParallel's replicas hold their weights as plain attributes.
+            bias = child._parameters["bias"] if "bias" in child._parameters else child.bias
+            if bias is not None and f"{path}.bias" not in self._paths():
+                return False
+        elif (
+            cls not in _LISTS
+            and class_path(getattr(cls, "original_class", cls)) not in self.children
         ):
-            return False
-        if cls is nn.Linear and child.bias is not None and f"{path}.bias" not in self._paths():
             return False
         return not (
             child._forward_pre_hooks
@@ -111,10 +133,22 @@ class CrossStack(Layout):
         if not depth or not _has_rank(x0, 2):
             return None
         weight, bias = (
-            (torch.stack(group[:depth]) if "*" in self.weight else group[0][:depth]).flatten(1)
-            for group in weights
+            _stacked(self.weight, weights[0], depth),
+            _stacked(self.bias, weights[1], depth),
         )
         return functional.cross_net(x0, weight, bias, backend=backend)
+
+
+def _stacked(path: str, tensors: list[Tensor], depth: int) -> Tensor:
+    """(L, D), in as few operations as may be: each costs as much as a small batch's kernel."""
+    if path.endswith(".weight"):  # Those of nn.Linear, each (1, D).
+        return tensors[0] if depth == 1 else torch.cat(tensors[:depth])
+    if "*" in path:
+        return torch.stack(tensors[:depth]).flatten(1)
+    (whole,) = tensors
+    return (whole if isinstance(whole, Tensor) and len(whole) == depth else whole[:depth]).flatten(
+        1
+    )
 
 
 @dataclasses.dataclass(frozen=True)

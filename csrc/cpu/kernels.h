@@ -4,6 +4,7 @@
 #include "afm_pool_backward.h"
 #include "afm_pool_forward.h"
 #include "cross.h"
+#include "cross_by_columns.h"
 #include "cross_net.h"
 #include "dense_copy.h"
 #include "fm_pool.h"
@@ -24,6 +25,7 @@ const Kernels kKernels = {
     launch<CrossForwardKernel>,     launch<CrossBackwardKernel>, launch<CrossNetForwardKernel>,
     launch<CrossNetBackwardKernel>, launch<AfmForwardKernel>,    launch<AfmBackwardKernel>,
     launch<FmForwardKernel>,        launch<FmBackwardKernel>,    launch<DenseCopyKernel>,
+    launch<CrossByColumnsKernel>,
 };
 
 }  // namespace crosskern::cpu::CROSSKERN_ISA

@@ -16,14 +16,19 @@ bool zeroed_if(bool trivial, Outputs&... outputs) {
   return trivial;
 }
 
+bool is_transposed(const Tensor& matrix) {
+  return matrix.defined() && matrix.dim() == 2 && matrix.stride(0) == 1 && matrix.stride(1) > 1;
+}
+
 CrossInputs cross_inputs(Call& call, const Tensor& x0, const Tensor& x, const Tensor& weight,
-                         bool residual) {
+                         bool residual, bool by_columns = false) {
   const int64_t rows = size_of("x0", x0, 2, 0), width = x0.size(1);
+  const auto read = by_columns ? &Call::columns : &Call::rows;
   return {call.dtype(),
           rows,
           width,
-          call.rows("x0", x0, rows, width),
-          call.rows("x", x, rows, width),
+          (call.*read)("x0", x0, rows, width),
+          (call.*read)("x", x, rows, width),
           call.dense("weight", weight, {width}),
           residual};
 }
@@ -31,10 +36,13 @@ CrossInputs cross_inputs(Call& call, const Tensor& x0, const Tensor& x, const Te
 Tensor cross_forward(const Tensor& x0, const Tensor& x, const Tensor& weight, const Tensor& bias,
                      bool residual) {
   Call call("x0", x0);
-  const CrossInputs in = cross_inputs(call, x0, x, weight, residual);
+  const bool by_columns =
+      kernels().cross_forward_by_columns && is_transposed(x0) && is_transposed(x);
+  const CrossInputs in = cross_inputs(call, x0, x, weight, residual, by_columns);
   const void* bias_data = call.dense("bias", bias, {in.width});
   Tensor out = call.output({in.rows, in.width});
-  if (out.numel() > 0) kernels().cross_forward({in, bias_data, output_pointer(out)});
+  const auto kernel = by_columns ? kernels().cross_forward_by_columns : kernels().cross_forward;
+  if (out.numel() > 0) kernel({in, bias_data, output_pointer(out)});
   return out;
 }
 

@@ -150,6 +150,11 @@ Rows Call::rows(const char* name, const Tensor& tensor, int64_t rows, int64_t wi
   return {readable.const_data_ptr(), readable.stride(0)};
 }
 
+Rows Call::columns(const char* name, const Tensor& transposed, int64_t rows, int64_t width) {
+  check(name, transposed, {rows, width}, stored_);
+  return {transposed.const_data_ptr(), transposed.stride(1)};
+}
+
 FmInputs Call::fields(const Tensor& embeddings, const std::optional<Tensor>& mask,
                       bool columns_may_be_rows) {
   const int64_t rows = size_of("embeddings", embeddings, 3, 0);

@@ -46,6 +46,7 @@ class Call {
     return dense(name, tensor, shape, stored_);
   }
   Rows rows(const char* name, const Tensor& tensor, int64_t rows, int64_t width);
+  Rows columns(const char* name, const Tensor& transposed, int64_t rows, int64_t width);
   // With `columns_may_be_rows`, the transpose of a (B, K, F) tensor is read in place, as (B K, F,
   // 1).
   FmInputs fields(const Tensor& embeddings, const std::optional<Tensor>& mask,
