@@ -40,6 +40,13 @@ def check_a_bad_argument(case, generator):
             case.on("cpp")(**arguments)
 
 
+def truth_is_noise(case):
+    """A unit that is on for all pairs has a bias gradient of zero, where float64 gives 1e-17."""
+    if case.operator != "afm_pool" or case.grads[0].dtype != torch.float64:
+        return False
+    return 0 < case.results(case.reference)["grad_bias"].abs().max() < 1e-14
+
+
 @pytest.mark.parametrize(
     "block", [0, *(pytest.param(block, marks=pytest.mark.on_request) for block in range(1, BLOCKS))]
 )
@@ -48,6 +55,9 @@ def test_random_cases_on_cpp(threads, block):
     for seed in range(BLOCK_CASES):
         draw = draws.draw(generator, most_rows=3000, most_elements=2**15)
         case, isa = draw.case(seed), generator.choice(cpp.instruction_sets())
+        if truth_is_noise(case):
+            case.options["bias"] = None
+            del case.inputs["bias"]
         threads(generator.choice([1, 1, 2]))
         with cpp.use_instruction_set(isa), noting(f"in {draw}, seed {seed}, on {isa}"):
             assert accuracy.check(case, case.on("cpp")) <= 1
