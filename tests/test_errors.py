@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import crosskern
-from crosskern import functional
+from crosskern import backends, functional
 from crosskern.selfcheck.cases import make_case
 from tests.targets import SMALL
 
@@ -104,3 +104,28 @@ def test_without_kernels_auto_warns_once_with_cause_and_fix(tmp_path, file, caus
     assert cause in warning
     assert "pip install" in warning
     assert "RuntimeError: backend='cpp' cannot run" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "cause"),
+    [("7.0", (9, 4), "do not support ROCm"), (None, (7, 5), "compute capability 8.0")],
+)
+def test_on_an_unsupported_card_auto_takes_the_reference(monkeypatch, hip, capability, cause):
+    monkeypatch.setattr(backends, "_resolved", {})
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda card: capability)
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert backends.resolve("auto", "cuda") == "reference"
+    for name in "triton", "cuda":
+        with pytest.raises(RuntimeError, match=cause):
+            backends.resolve(name, "cuda")
+
+
+def test_a_library_that_nvcc_did_not_build_says_why(monkeypatch, tmp_path):
+    (tmp_path / "_cuda.error").write_text("nvcc was not found")
+    monkeypatch.setattr(backends, "_resolved", {})
+    monkeypatch.setattr(backends.native, "__file__", str(tmp_path / "backends/native.py"))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(RuntimeError, match=r"not built: nvcc was not found\. Install the CUDA"):
+        backends.resolve("cuda", "cuda")

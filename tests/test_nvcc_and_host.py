@@ -15,7 +15,7 @@ from tests import cuda_on_host, native
 from tests.targets import HAS_GPU
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-pytestmark = pytest.mark.xdist_group("cuda source")
+pytestmark = pytest.mark.xdist_group("nvcc and host")
 
 
 @needs_nvcc
