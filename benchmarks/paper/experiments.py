@@ -56,7 +56,8 @@ class Experiments:
 
     def time_epochs(self) -> dict[str, float]:
         """The seconds of a whole AFM epoch on the kernels, and on the reference."""
-        run, rows, seconds = self.recipe.run_of("AFM"), self.data.train, {}
+        run = self.recipe.run_of("AFM").but(attention_dim=self.recipe.paper_attention_dim)
+        rows, seconds = self.data.train, {}
         for backend in "auto", "reference":
             model = self._start(run, backend)
             optimiser = training.make_optimiser(model, run)

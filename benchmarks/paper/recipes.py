@@ -26,6 +26,7 @@ class Recipe:
     runs: tuple[Run, ...]  # one for each row of the table
     curve: Run  # a shorter AFM run, which the plots vary
     paper: dict[str, tuple[float, str]]  # test RMSE and parameters
+    paper_attention_dim: int  # at which an epoch is timed
     embed_dim: int = 256
     seeds: int = 3  # for FM and AFM
     attention_dims: tuple[int, ...] = (1, 4, 16, 32, 64, 256)
@@ -41,21 +42,21 @@ class Recipe:
         return dataclasses.replace(self, runs=tuple(map(short, self.runs)), curve=short(self.curve))
 
 
-_FRAPPE_AFM = Run("AFM", 13, 0.015, dropout=0.2, attention_dim=256, l2=2, scale=0.4)
+_FRAPPE_AFM = Run("AFM", 14, 0.045, dropout=0.1, attention_dim=32, l2=2, scale=0.22)
 FRAPPE = Recipe(
     "Frappe",
     batch_size=128,
     runs=(
         Run("linear", 10, 0.05),
-        Run("FM", 36, 0.01, dropout=0.3),
+        Run("FM", 54, 0.01, dropout=0.3),
         Run("HOFM", 16, 0.01, dropout=0.3),
         Run("Wide&Deep", 5, 0.003, dropout=0.2),
         Run("DeepCross", 3, 0.003, dropout=0.2),
-        _FRAPPE_AFM.but(model="FM+A", epochs=3, scale=1.0),
+        Run("FM+A", 6, 0.015, dropout=0.2, attention_dim=32, l2=2),
         _FRAPPE_AFM,
         Run("DCN", 5, 0.003, dropout=0.2),
     ),
-    curve=_FRAPPE_AFM.but(epochs=4, attention_dim=32),
+    curve=_FRAPPE_AFM.but(epochs=4),
     paper={
         "FM": (0.3385, "1.38M"),
         "HOFM": (0.3331, "2.76M"),
@@ -63,6 +64,7 @@ FRAPPE = Recipe(
         "DeepCross": (0.3548, "8.93M"),
         "AFM": (0.3102, "1.45M"),
     },
+    paper_attention_dim=256,
 )
 
 # The authors' settings where they gave any. None has been tried on this data.
@@ -88,6 +90,7 @@ MOVIELENS = Recipe(
         "DeepCross": (0.5130, "25.42M"),
         "AFM": (0.4325, "23.26M"),
     },
+    paper_attention_dim=8,
 )
 
 RECIPES = {"frappe": FRAPPE, "movielens": MOVIELENS}

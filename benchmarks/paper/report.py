@@ -116,7 +116,8 @@ def write(results: Record, recipe: Recipe, folder: Path) -> str:
         f"# The AFM paper's experiments, with the {recipe.name} recipe",
         "{} training, {} validation and {} test rows.".format(*(f"{n:,}" for n in results["rows"])),
         _scores(results, recipe),
-        f"An AFM epoch takes {timing['auto']:.1f} s on the kernels and {timing['reference']:.1f} s "
+        f"An AFM epoch at K = {recipe.embed_dim} and T = {recipe.paper_attention_dim} takes "
+        f"{timing['auto']:.1f} s on the kernels and {timing['reference']:.1f} s "
         f"on the reference: **{timing['reference'] / timing['auto']:.1f}×** "
         f"({results['machine']}).",
         "![RMSE by epoch, by attention size and by λ](curves.png)",
