@@ -27,7 +27,7 @@ def _has_rank(tensor: Any, rank: int) -> bool:
 
 
 def _members(module: Any, name: str, is_eager: bool) -> Iterable[Any]:
-    """`getattr` on a module takes a microsecond. Tracers rely on it, so only eager calls skip it."""
+    """`getattr` on a module takes a microsecond. Tracers need it, so only eager calls skip it."""
     if name == "*":
         held = (module._parameters or module._modules) if is_eager else {}
         # A list's entries can be registered out of order, or not at all.
@@ -93,16 +93,15 @@ class Layout:
             for node in reached[parent]:
                 nodes += _members(node, name, is_eager)
             for node in nodes if is_child else ():
-                if not self._is_plain(node, path):
+                if not self._is_plain(node, path, is_eager):
                     return f"{path} is hooked, pruned, parametrised or of another class"
         return [reached[path] if path else [] for path in self._paths()]
 
-    def _is_plain(self, child: Any, path: str) -> bool:
+    def _is_plain(self, child: Any, path: str, is_eager: bool) -> bool:
         """Whether reading its weights is all that calling it would do."""
         cls = type(child)
         if cls is nn.Linear:
-            # DataParallel's replicas hold their weights as plain attributes.
-            bias = child._parameters["bias"] if "bias" in child._parameters else child.bias
+            (bias,) = _members(child, "bias", is_eager)
             if bias is not None and f"{path}.bias" not in self._paths():
                 return False
         elif (
