@@ -70,15 +70,16 @@ LARGE = [
 ]
 
 
-def fewer_rows(operator, sizes):
+def shrunk(operator, sizes):
     """What Triton's interpreter gets through in seconds. Programs still loop over tiles."""
     most = 1200 // max(sizes[1], 1) ** 2 if operator == "afm_pool" else 30_000 // max(sizes[1], 30)
-    return (min(sizes[0], max(most, 2)), *sizes[1:])
+    others = (sizes[1], min(sizes[2], 20)) if operator == "cross_net" else sizes[1:]
+    return (min(sizes[0], max(most, 2)), *others)
 
 
 def check(target, operator, sizes, dtype, **options):
     if target.is_interpreted:
-        sizes = fewer_rows(operator, sizes)
+        sizes = shrunk(operator, sizes)
     case = target.case(operator, sizes, dtype, **options)
     assert accuracy.check(case, case.on(target.backend)) <= 1
 
@@ -192,7 +193,7 @@ def test_every_half_value_converts_and_rounds_as_in_torch(kernel, dtype):
 )
 def test_any_thread_count_is_right_and_repeats_its_bits(backend, threads, count, operator, sizes):
     threads(count)
-    case = backend.case(operator, fewer_rows(operator, sizes) if backend.is_interpreted else sizes)
+    case = backend.case(operator, shrunk(operator, sizes) if backend.is_interpreted else sizes)
     first = backend.results(case)
     accuracy.Truth(case).check(first)
     for _ in range(2):
