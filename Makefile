@@ -22,7 +22,7 @@ test-tools: install $(STAMPS)/extra-test build/libraries/installed
 
 # Test processes share the cores, so their idle threads must not spin.
 test test-full stress: export OMP_WAIT_POLICY = PASSIVE
-PYTEST := -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadgroup
+PYTEST := -m pytest -p no:benchmark --numprocesses=logical --maxprocesses=4 --dist=loadgroup
 SANITIZED_PYTEST := $(PY) -m tests.native $(PY) -P $(PYTEST) --capture=sys -k cpp \
 	-o pythonpath=build/sanitized/lib --import-mode=append
 
@@ -88,7 +88,7 @@ endif
 
 # With no stamp, a failed build is tried again next time.
 $(STAMPS)/built: $(STAMPS)/tools setup.py pyproject.toml $(filter csrc/%,$(CXX_FILES))
-	@echo "Building the kernels, which takes a minute, or two if nvcc is found."
+	@echo "Building the kernels, which takes a minute or two, and longer if nvcc is found."
 	$(PIP) --no-build-isolation --editable ".[examples]"
 	@test -e crosskern/_cpu.error || touch $@
 
