@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/distributed.py [--fsdp]
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -68,7 +69,10 @@ def main() -> None:
             dist.all_reduce(mean_loss)
             if rank == 0:
                 print(f"step {step}: loss {mean_loss.item():.6f}")
+    dist.barrier()
     dist.destroy_process_group()
+    # A gloo thread that is still freeing its last tensor when Python exits aborts the process.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,7 @@ def wheel(sdist, request):
     return next(sdist.parent.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_a_wheel(environment, wheel):
     assert "-abi3-" in wheel.name
     with zipfile.ZipFile(wheel) as archive:

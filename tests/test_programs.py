@@ -1,6 +1,7 @@
 """The demo, the example and the benchmarks, run as users run them."""
 
 import csv
+import os
 import random
 import re
 import subprocess
@@ -16,7 +17,9 @@ ROOT = Path(__file__).parents[1]
 
 def run(*arguments, cwd=ROOT):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    # pytest-benchmark would take a run for a worker of this one, and time nothing.
+    environment = {key: value for key, value in os.environ.items() if "XDIST" not in key}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def test_the_demo_runs_from_any_folder(tmp_path):
