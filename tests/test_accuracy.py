@@ -73,7 +73,8 @@ LARGE = [
 def shrunk(operator, sizes):
     """What Triton's interpreter gets through in seconds. Programs still loop over tiles."""
     most = 1200 // max(sizes[1], 1) ** 2 if operator == "afm_pool" else 30_000 // max(sizes[1], 30)
-    others = (sizes[1], min(sizes[2], 20)) if operator == "cross_net" else sizes[1:]
+    limits = {"cross_net": (20_000, 20), "afm_pool": (70, 1100, 70)}.get(operator, sizes[1:])
+    others = map(min, sizes[1:], limits)
     return (min(sizes[0], max(most, 2)), *others)
 
 
